@@ -1,0 +1,1 @@
+"""Everything that imports SGLang. An upstream API change is mended here and nowhere else."""

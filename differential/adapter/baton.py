@@ -1,0 +1,94 @@
+"""Two ranks in one process. They are threads, but only the one that holds the baton runs."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, ClassVar
+from unittest.mock import patch
+
+import torch
+from sglang.srt.distributed import parallel_state
+from sglang.srt.mem_cache.unified_cache.unified_tree_core import UnifiedTreeNode
+
+
+class RanksDisagree(Exception):
+    """Real ranks would hang, or reduce unrelated values."""
+
+
+class Baton:
+    active: ClassVar[Baton]
+
+    def __init__(self) -> None:
+        self.rank = 0
+        self.groups_made = [0, 0]
+        # Ranks compare a digest of node ids, so each counts its own.
+        self.node_counters = [UnifiedTreeNode.counter] * 2
+        self.offer: tuple[Any, torch.Tensor] | None = None
+
+    def run(self, jobs: Sequence[Callable[[], None]]) -> None:
+        Baton.active = self
+        self.turns = [threading.Semaphore(0), threading.Semaphore(0)]
+        self.finished = [False, False]
+        self.errors: list[BaseException] = []
+        second = threading.Thread(target=self._run_rank, args=(1, jobs[1]), daemon=True)
+        second.start()
+        self.turns[0].release()
+        self._run_rank(0, jobs[0])
+        second.join()
+        if self.errors:
+            raise self.errors[0]
+
+    def _run_rank(self, rank: int, job: Callable[[], None]) -> None:
+        self._take(rank)
+        try:
+            job()
+        except BaseException as error:
+            self.errors.append(error)
+        self.finished[rank] = True
+        self._pass(rank)
+
+    def _take(self, rank: int) -> None:
+        self.turns[rank].acquire()
+        self.rank, UnifiedTreeNode.counter = rank, self.node_counters[rank]
+
+    def _pass(self, rank: int) -> None:
+        self.node_counters[rank] = UnifiedTreeNode.counter
+        self.turns[1 - rank].release()
+
+    def new_group(self) -> str:
+        self.groups_made[self.rank] += 1
+        return f"group {self.groups_made[self.rank]}"
+
+    def all_reduce(self, tensor: torch.Tensor, op: Any, group: str) -> None:
+        rank, collective = self.rank, f"{op.name} of {tensor.numel()} values in {group}"
+        if self.offer is None:
+            offer = self.offer = (collective, tensor)
+            if not self.finished[1 - rank]:
+                self._pass(rank)
+                self._take(rank)
+            if self.offer is offer:
+                raise RanksDisagree(f"rank {rank} waits in a collective ({collective}) that the other never enters")
+            return
+        other_collective, other = self.offer
+        if other_collective != collective:
+            raise RanksDisagree(f"rank {rank} enters {collective} while the other is in {other_collective}")
+        reduce = {"MIN": torch.minimum, "MAX": torch.maximum, "SUM": torch.add}[op.name]
+        other.copy_(tensor.copy_(reduce(tensor, other)))
+        self.offer = None
+
+
+@contextmanager
+def two_ranks() -> Iterator[None]:
+    with ExitStack() as undo:
+        collectives = patch.multiple(
+            torch.distributed,
+            get_world_size=lambda group=None: 2,
+            get_process_group_ranks=lambda group: [0, 1],
+            all_reduce=lambda tensor, op, group: Baton.active.all_reduce(tensor, op, group),
+        )
+        undo.enter_context(collectives)
+        new_group = patch.object(parallel_state, "create_custom_parallel_group", lambda **_: Baton.active.new_group())
+        undo.enter_context(new_group)
+        yield

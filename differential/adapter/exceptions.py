@@ -1,0 +1,42 @@
+"""Whose fault an exception is: SGLang's, or an API that this adapter does not know."""
+
+import traceback
+from pathlib import Path
+
+import sglang
+
+from radixspec.differential.errors import CannotCheck
+from radixspec.invariants.violation import Violation
+
+from .baton import RanksDisagree
+
+_SGLANG = Path(sglang.__file__).parent
+_ADAPTER = Path(__file__).parent
+_SIGNS_OF_A_CHANGED_API = (AttributeError, TypeError, ImportError)
+
+
+def as_violation(error: Exception) -> Violation:
+    if isinstance(error, CannotCheck):
+        raise error
+    if isinstance(error, RanksDisagree):
+        return Violation("rank-agreement", "collectives", str(error))
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [frame for frame in frames if Path(frame.filename).is_relative_to(_SGLANG)]
+    ours = [frame for frame in frames if Path(frame.filename).is_relative_to(_ADAPTER)]
+    # The recorder passes SGLang's calls on, so an error at that line is SGLang's own.
+    last_word = [frame for frame in frames if frame in theirs or (frame in ours and "call(*args" not in (frame.line or ""))]
+    message = f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:160]}"
+    if last_word and last_word[-1] in ours and isinstance(error, _SIGNS_OF_A_CHANGED_API):
+        frame = last_word[-1]
+        raise CannotCheck(
+            f"this SGLang's API is not the one that radixspec knows. {message}\n"
+            f"  in differential/adapter/{Path(frame.filename).name}:{frame.lineno}: {frame.line}\n"
+            "Use SGLang 1.0.1, or mend that call in the adapter."
+        ) from error
+    if not theirs:
+        summary = f"the cache's state cannot be read ({message})"
+        return Violation("no-exception", f"{type(error).__name__} on reading", summary)
+    frame = theirs[-1]
+    place = f"{Path(frame.filename).relative_to(_SGLANG)}:{frame.lineno}"
+    field = f"{type(error).__name__} in {frame.name}"
+    return Violation("no-exception", field, f"a legal call raised {message}", (f"at {place}, in {frame.name}",))

@@ -1,0 +1,104 @@
+"""The model's stand-in: it reads what attention would read, after SGLang's own waits, and writes stamps."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from sglang.srt.mem_cache.kv.decl import STATE_PART
+from sglang.srt.mem_cache.memory_pool import KVWriteLoc
+
+from radixspec.invariants.observation import Pool
+from radixspec.invariants.stamps import stamps
+from radixspec.models.tree import DEVICE, FULL, MAMBA, SWA
+
+from . import memory
+from .build import LAYERS_PER_POOL, Stack, layers_of
+from .log import CallLog
+
+
+class Model:
+    def __init__(self, stack: Stack, lanes: dict[Pool, memory.Lanes], log: CallLog) -> None:
+        self.stack, self.log = stack, log
+        self.layers = layers_of(stack.config)
+        self.lanes = {component: lanes[DEVICE, component] for component in self.layers}
+
+    def forward(self, batch: Any, starts: Sequence[int], tracked: Sequence[int | None]) -> None:
+        """Compute each request from its start. `tracked` gives the length of a state to save on the way."""
+        stack = self.stack
+        if stack.config.write_policy:
+            stack.cache.cache_controller.layer_done_counter.set_consumer(batch.hicache_consumer_index)
+        if stack.config.mamba:
+            self._prepare_states(batch)
+        content = dict(zip(self.lanes, memory.read(self._buffers_as_seen(batch)), strict=True))
+        mapping = stack.allocator.full_to_swa_index_mapping.tolist() if SWA in self.lanes else []
+
+        written: list[int] = []
+        states: dict[int, int] = {}
+        for index, (request, start) in enumerate(zip(batch.reqs, starts, strict=True)):
+            end = request.kv.kv_committed_len
+            row = stack.rows.req_to_token[request.kv.req_pool_idx, :start].tolist()
+            slots = {FULL: row}
+            if SWA in self.lanes:
+                slots[SWA] = [mapping[slot] for slot in row[max(start - (stack.config.window or 0), 0) :]]
+            own = stamps((request.extra_key, request.cache_salt), (*request.origin_input_ids, *request.output_ids))
+            written += own[start:end]
+            if MAMBA in self.lanes:
+                slots[MAMBA] = stack.rows.get_mamba_indices(batch.req_pool_indices[index : index + 1]).tolist()
+                states[slots[MAMBA][0]] = own[end - 1]
+                if length := tracked[index]:
+                    states[int(batch.mamba_track_indices[index])] = own[length - 1]
+            seen = {
+                component: [content[component][slot // self.lanes[component].grain] for slot in read]
+                for component, read in slots.items()
+            }
+            self.log.note("forward", request=request.rid, start=start, end=end, tracked=tracked[index]).result.update(
+                slots=slots, seen=seen
+            )
+        self._write_kv(batch.out_cache_loc, written)
+        if states:
+            self.lanes[MAMBA].write(list(states), list(states.values()))
+
+    def _prepare_states(self, batch: Any) -> None:
+        state = self.stack.allocator.state
+        if batch.mamba_clear_indices is not None:
+            state.pool.clear_slots(batch.mamba_clear_indices)
+        if batch.mamba_cow_src_indices is not None:
+            self.stack.pool.layer_router.wait_for_part(STATE_PART)
+            state.copy(batch.mamba_cow_src_indices, batch.mamba_cow_dst_indices)
+
+    def _buffers_as_seen(self, batch: Any) -> list[torch.Tensor]:
+        """During a load-back, each layer is copied straight after its own wait and before the next one's."""
+        if batch.hicache_consumer_index < 0:
+            return [lanes.decode() for lanes in self.lanes.values()]
+        seen = {component: list(lanes.buffers) for component, lanes in self.lanes.items()}
+        for index in range(LAYERS_PER_POOL):
+            for component, layers in self.layers.items():
+                if component == MAMBA:
+                    self.stack.pool.layer_router.read(layers[index], STATE_PART)
+                elif self.stack.config.ring:
+                    self.stack.pool.get_unified_kv(layers[index])
+                else:
+                    self.stack.pool.get_key_buffer(layers[index])
+                for lane in range(index, len(seen[component]), LAYERS_PER_POOL):
+                    seen[component][lane] = seen[component][lane].clone()
+        return [lanes.decode(seen[component]) for component, lanes in self.lanes.items()]
+
+    def _write_kv(self, slots: torch.Tensor, written: list[int]) -> None:
+        config, pool = self.stack.config, self.stack.pool
+        if config.ring:
+            # A compressed row is written when the last of its tokens is computed.
+            grain = self.lanes[FULL].grain
+            pairs = zip(slots.tolist(), written, strict=True)
+            rows = {slot // grain: stamp for slot, stamp in pairs if (slot + 1) % grain == 0}
+            self.lanes[FULL].write(list(rows), list(rows.values()))
+            return
+        windows = {SWA: self.stack.allocator.translate_loc_from_full_to_swa(slots)} if config.window else None
+        place = KVWriteLoc(slots, physical=True, window_locs=windows)
+        for component in self.layers.keys() - {MAMBA}:
+            rows = self.lanes[component].encode(written).view(pool.dtype).unflatten(2, (config.heads, -1)).unbind()
+            for index, layer in enumerate(self.layers[component]):
+                keys, values = rows[index], rows[index - LAYERS_PER_POOL]
+                pool.set_kv_buffer(SimpleNamespace(layer_id=layer), place, keys, values)

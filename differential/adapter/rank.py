@@ -1,0 +1,225 @@
+"""One scheduler process: it turns an operation into SGLang calls, and reports what it then holds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from sglang.srt.mem_cache.base_prefix_cache import EvictParams, MatchPrefixParams
+
+from radixspec.differential import operations as ops
+from radixspec.invariants.observation import Observation, Pool, Snapshot
+from radixspec.models.tree import DEVICE, FULL, HOST, MAMBA, SWA, Prefix
+
+from . import memory, snapshot, standins
+from .build import Stack
+from .forward import Model
+from .log import CallLog
+from .names import radix_key
+from .recorder import TYPES, Recorder
+from .scheduler import Scheduler
+from .transfers import Transfers
+
+PAST_EVERY_DEADLINE = 1e6
+
+
+class Rank:
+    def __init__(self, stack: Stack, folder: Path | None) -> None:
+        self.stack, self.cache, self.config = stack, stack.cache, stack.config
+        self.log = CallLog()
+        self.lanes = memory.lanes_of(stack)
+        self.recorder = Recorder(stack, self.log, partial(snapshot.read_tree, stack))
+        self.scheduler = Scheduler(stack, Model(stack, self.lanes, self.log), self.log)
+        self.transfers = Transfers(stack, folder, self.log) if self.config.write_policy else None
+        self.bare_locks: dict[str, tuple[str, Any]] = {}
+        self.now = 0.0
+        self.last = Snapshot()
+        self.cache.evict = partial(self._evict, self.cache.evict)
+        self.cache.evict_for_alloc = partial(self._evict_for_alloc, self.cache.evict_for_alloc)
+
+    def apply(self, op: ops.Op) -> None:
+        scheduler = self.scheduler
+        standins.Clock.now = self.now
+        match op:
+            case ops.Admit():
+                scheduler.prefill(op.prompts, op.chunk)
+            case ops.Arrive():
+                scheduler.enqueue(op.prompt)
+                if op.matched:
+                    scheduler.pass_over(op.prompt.request)
+            case ops.Decode():
+                for token in op.tokens:
+                    scheduler.decode(op.requests, token)
+            case ops.Finish():
+                scheduler.finish(op.request)
+            case ops.Abort():
+                scheduler.abort(op.request)
+            case ops.Retract():
+                scheduler.retract(op.request)
+            case ops.Match():
+                self._match(op.key)
+            case ops.Lock():
+                self._lock(op)
+            case ops.Unlock():
+                self._unlock(op.holder, op.window_only)
+            case ops.Evict():
+                self.evict({FULL: op.full, SWA: op.swa, MAMBA: op.mamba})
+            case _ if self.transfers:
+                self._apply_to_lower_tiers(op, self.transfers)
+        if isinstance(op, ops.Admit | ops.Decode | ops.Finish):
+            self.cache.flush_pending_backups()
+
+    def _apply_to_lower_tiers(self, op: ops.Op, transfers: Transfers) -> None:
+        match op:
+            case ops.EvictHost():
+                self.evict_host(op.component, op.count)
+            case ops.Land() if transfers.land():
+                self.log.note("landed")
+            case ops.Poll():
+                with self.log.span("poll") as result:
+                    result["acks_missed"] = transfers.poll()
+                self.scheduler.retry_prefetches()
+            case ops.Work():
+                transfers.work(op.worker)
+                self.log.note("storage_work")
+            case ops.Wait():
+                self.now += PAST_EVERY_DEADLINE
+            case ops.FailStorage():
+                transfers.failures[op.access] = op.after
+            case ops.LosePage() if transfers.lose_page(op.index):
+                self.log.note("page_lost")
+
+    def release_everything(self) -> None:
+        for name in self.scheduler.live():
+            self.scheduler.abort(name)
+        for holder in list(self.bare_locks):
+            self._unlock(holder, window_only=False)
+
+    def reset(self) -> None:
+        self.cache.reset()
+        self.stack.rows.clear()
+        self.stack.allocator.clear()
+
+    def drain_device(self) -> None:
+        for component in self._drain_order():
+            for _ in range(len(self.last.nodes)):
+                if not self.evict({component: 1}):
+                    break
+
+    def drain_host(self) -> None:
+        for component in self._drain_order():
+            for _ in range(2 * len(self.last.nodes)):
+                if not self.evict_host(component, 1):
+                    break
+
+    def _drain_order(self) -> list[str]:
+        return sorted(self.config.settings().components, key=lambda name: name != self.config.drain_first)
+
+    def evict(self, asked: dict[str, int]) -> bool:
+        windows = {SWA: asked.get(SWA, 0)} if self.config.window else {}
+        states = asked.get(MAMBA, 0) if self.config.mamba else 0
+        result = self.cache.evict(EvictParams(num_tokens=asked.get(FULL, 0), window_num_tokens=windows, mamba_num=states))
+        return any(_evicted(result).values())
+
+    def evict_host(self, component: str, count: int) -> int:
+        if component not in self.config.settings().components:
+            return 0
+        with self.log.span("host_eviction", component=component, count=count) as result:
+            result["evicted"] = self.cache.evict_host(count, TYPES[component])
+        return int(result["evicted"])
+
+    def _evict(self, call: Callable[[Any], Any], params: Any) -> Any:
+        asked = {FULL: params.num_tokens, SWA: params.window_num_tokens.get(SWA, 0), MAMBA: params.mamba_num}
+        return self._note_eviction(partial(call, params), asked, {})
+
+    def _evict_for_alloc(self, call: Callable[[Any], Any], demand: Any) -> Any:
+        needed = {FULL: demand.full_tokens, SWA: demand.window_tokens.get(SWA, 0), MAMBA: demand.state_slots}
+        room = {name: allocator.available_size() for name, allocator in snapshot.device_allocators(self.stack).items()}
+        if self.config.ring:
+            room[SWA] = self.stack.allocator.swa_available_size()
+        return self._note_eviction(partial(call, demand), needed, room)
+
+    def _note_eviction(self, call: Callable[[], Any], needed: dict[str, int], room: dict[str, int]) -> Any:
+        asked = {component: count - room.get(component, 0) for component, count in needed.items()}
+        with self.log.span("eviction", asked={name: count for name, count in asked.items() if count > 0}) as noted:
+            result = call()
+            noted["evicted"] = _evicted(result)
+            noted["evictable"] = {name: sizes[0] for name, sizes in snapshot.read_sizes(self.stack).items()}
+        return result
+
+    def _match(self, key: ops.Key) -> Any:
+        return self.cache.match_prefix(MatchPrefixParams(key=radix_key(key.tokens, key.namespace)))
+
+    def _lock(self, op: ops.Lock) -> None:
+        if op.holder in self.bare_locks:
+            return
+        found = self._match(op.key)
+        # As for a prefetch's anchor, which is the one host lock that a server takes without a device lock.
+        if op.host and self.transfers and self.cache.is_backuped(found.best_match_node):
+            self.bare_locks[op.holder] = HOST, self.cache.inc_host_lock_ref(found.best_match_node).to_dec_params()
+        else:
+            skip = (TYPES[MAMBA],) if op.skip_state and self.config.mamba else ()
+            self.bare_locks[op.holder] = DEVICE, self.cache.lock(found.last_device_node, skip)
+
+    def _unlock(self, holder: str, window_only: bool) -> None:
+        tier, lock = self.bare_locks.get(holder, (None, None))
+        if tier == DEVICE and window_only and self.config.window:
+            self.cache.release_swa(lock)
+        elif tier == DEVICE:
+            self.cache.unlock(self.bare_locks.pop(holder)[1])
+        elif tier == HOST:
+            self.cache.dec_host_lock_ref(lock.node_id, self.bare_locks.pop(holder)[1])
+
+    def observe(self) -> Observation:
+        stack, name, transfers = self.stack, self.recorder.name, self.transfers
+        state = Snapshot(snapshot.read_tree(stack, name), snapshot.read_sizes(stack))
+        state.misplaced = snapshot.misplaced(stack, name, self._new_on_device(state))
+        locks = dict(self.bare_locks)
+        for rid, request in self.scheduler.live().items():
+            state.requests[rid] = snapshot.read_request(stack, request)
+            if request.lock is not None:
+                locks[f"request {rid}"] = DEVICE, request.lock
+        for holder, (tier, lock) in locks.items():
+            held = (lock.receipt, tier, lock.swa_released) if tier == DEVICE else (lock, tier)
+            state.locks.append(snapshot.lock_view(stack, name, holder, *held))
+        state.pools = snapshot.read_pools(stack, self.lanes, transfers.arriving() if transfers else {})
+        if (DEVICE, SWA) in state.pools:
+            state.mapping = stack.allocator.full_to_swa_index_mapping[:-1].tolist()
+        if transfers:
+            state.locks += snapshot.transfer_locks(stack, name)
+            state.pending, state.stored = transfers.pending(), transfers.stored
+            state.storage_will_fail = bool(transfers.failures)
+        self._poison_freed(state)
+        self.last = state
+        events = snapshot.take_events(stack) if self.config.kv_events else []
+        return Observation(self.log.take(), state, events, self._complaint())
+
+    def _new_on_device(self, state: Snapshot) -> list[Prefix]:
+        on_device: Pool = (DEVICE, FULL)
+        return [
+            prefix
+            for prefix, node in state.nodes.items()
+            if on_device in node.slots and self.last.nodes.get(prefix) != node
+        ]
+
+    def _poison_freed(self, state: Snapshot) -> None:
+        for pool, view in state.pools.items():
+            rows_per_page = view.page // view.grain
+            before = self.last.pools.get(pool)
+            pages = set(view.free).difference(before.free if before else ()).intersection(view.pages)
+            if pages:
+                self.lanes[pool].poison([page * rows_per_page + row for page in pages for row in range(rows_per_page)])
+
+    def _complaint(self) -> str | None:
+        try:
+            snapshot.printed_by(self.cache.sanity_check)
+        except (AssertionError, RuntimeError) as error:
+            return str(error)
+        return None
+
+
+def _evicted(result: Any) -> dict[str, int]:
+    counts = {FULL: result.num_tokens_evicted, MAMBA: result.mamba_num_evicted, **result.window_num_tokens_evicted}
+    return {component: count for component, count in counts.items() if count}

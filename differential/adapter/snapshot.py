@@ -1,0 +1,186 @@
+"""The canonical state, read through the cores' public methods only."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import re
+from functools import cache
+from typing import Any
+
+import torch
+from sglang.srt.disaggregation import kv_events
+from sglang.srt.mem_cache.unified_cache.components import CacheTransferPhase
+
+from radixspec.differential.errors import CannotCheck
+from radixspec.invariants.observation import KvEvent, LockView, NodeView, Pool, PoolView, RequestView
+from radixspec.models.tree import DEVICE, FULL, HOST, MAMBA, SWA, Prefix, Slots
+
+from . import memory
+from .build import Stack
+from .names import Names, key_for
+from .recorder import COMPONENTS, TYPES, slots_of
+
+_NODE_LINE = re.compile(r"^ *\[(\d+)\] (\d+) full_lock=(-?\d+)", re.MULTILINE)
+
+
+@cache
+def _capture_file(process: int) -> int:
+    return os.memfd_create("core-output")
+
+
+def printed_by(action: Any) -> str:
+    """The Python core prints through sys.stdout, and the Rust core to descriptor 1."""
+    file, original = _capture_file(os.getpid()), os.dup(1)
+    os.lseek(file, 0, os.SEEK_SET)
+    os.dup2(file, 1)
+    try:
+        with contextlib.redirect_stdout(io.StringIO()) as text:
+            action()
+    finally:
+        os.dup2(original, 1)
+        os.close(original)
+    return text.getvalue() + os.pread(file, os.lseek(file, 0, os.SEEK_CUR), 0).decode()
+
+
+def read_tree(stack: Stack, name: Names) -> dict[Prefix, NodeView]:
+    core = stack.cache.tree_core
+    listed = _NODE_LINE.findall(printed_by(core.pretty_print))
+    if not listed:
+        raise CannotCheck(
+            "the core's pretty_print() no longer lists nodes as '[id] length full_lock=N'. "
+            "Teach differential/adapter/snapshot.py its new form."
+        )
+    kinds = [(component, TYPES[component]) for component in stack.config.settings().components]
+    if stack.config.write_policy and not stack.config.storage and len(kinds) > 1:
+        # The cores show SWA and Mamba host slots only on hashed nodes. With storage they must hash by themselves.
+        core.backfill_missing_hash_values()
+    nodes = {}
+    for node_id, length, locks in (map(int, line) for line in listed):
+        if not length:
+            continue
+        slots: dict[Pool, Slots] = {}
+        for component, kind in kinds:
+            if (value := core.get_component_device_value(node_id, kind)) is not None:
+                slots[DEVICE, component] = slots_of(value)
+        if stack.config.write_policy:
+            slots |= _host_slots(core, node_id, kinds)
+        nodes[name(node_id)] = NodeView(length, slots, locks)
+    return nodes
+
+
+def _host_slots(core: Any, node_id: int, kinds: list[tuple[str, Any]]) -> dict[Pool, Slots]:
+    slots = {}
+    if core.is_backuped(node_id):
+        slots[HOST, FULL] = slots_of(core.build_storage_backup_spec(node_id, False).host_value)
+    for component, kind in kinds[1:]:
+        if transfers := core.build_hicache_transfers(kind, node_id, CacheTransferPhase.BACKUP_STORAGE):
+            slots[HOST, component] = slots_of(transfers[0].host_indices)
+    return slots
+
+
+def misplaced(stack: Stack, name: Names, nodes: list[Prefix]) -> list[Prefix]:
+    """Names are inferred from keys, so each is confirmed by the core's read-only match."""
+    reached = (stack.cache.tree_core.match_full_device_prefix(key_for(prefix)) for prefix in nodes)
+    return [
+        prefix
+        for prefix, (length, node_id, pinned) in zip(nodes, reached, strict=True)
+        if (length, pinned, name(node_id)) != (len(prefix.units), len(prefix.units), prefix)
+    ]
+
+
+def read_sizes(stack: Stack) -> dict[str, tuple[int, int]]:
+    """As admission asks for them."""
+    cache = stack.cache
+    sizes = {FULL: (cache.full_evictable_size(), cache.full_protected_size())}
+    if stack.config.window:
+        sizes[SWA] = (cache.window_evictable_size(SWA), cache.window_protected_size(SWA))
+    if stack.config.mamba:
+        sizes[MAMBA] = (cache.mamba_evictable_size(), cache.mamba_protected_size())
+    return sizes
+
+
+def read_request(stack: Stack, request: Any) -> RequestView:
+    kv = request.kv
+    row = stack.rows.req_to_token[kv.req_pool_idx, : kv.kv_allocated_len] if kv.holds_kv else None
+    states = (int(kv.mamba_pool_idx),) if kv.holds_mamba else ()
+    states += tuple(slot for slot in slots_of(kv.mamba_ping_pong_track_buffer) if slot >= 0)
+    return RequestView(slots_of(row), kv.cache_protected_len if kv.holds_kv else 0, kv.get_evicted_seqlen(SWA), states)
+
+
+def lock_view(stack: Stack, name: Names, holder: str, receipt: Any, tier: str, released: bool = False) -> LockView:
+    held = set(stack.config.settings().components) - {COMPONENTS[kind] for kind in receipt.skipped_lock_components}
+    if released:
+        held &= {FULL}
+    if tier == HOST and TYPES[FULL] not in receipt.component_host_lock_uuids:
+        held -= {FULL}
+    return LockView(holder, name(receipt.node_id), tier, frozenset(held))
+
+
+def transfer_locks(stack: Stack, name: Names) -> list[LockView]:
+    cache = stack.cache
+    receipts = [
+        *(("a backup", receipt, DEVICE) for receipt in cache.queued_backups.values()),
+        *(("a backup", backup.lock_params, DEVICE) for backup in cache.ongoing_write_through.values()),
+        *(("a load-back", load.lock_params, DEVICE) for load in cache.ongoing_load_back.values()),
+        *(("a load-back", load.host_lock_params, HOST) for load in cache.ongoing_load_back.values()),
+        *(("a storage write", receipt, HOST) for _, receipt in cache.ongoing_backup.values()),
+        *(("a prefetch", prefetch.anchor_lock_params, HOST) for prefetch in cache.ongoing_prefetch.values()),
+    ]
+    return [lock_view(stack, name, *entry) for entry in receipts if entry[1] is not None]
+
+
+def device_allocators(stack: Stack) -> dict[str, Any]:
+    allocator = stack.allocator
+    allocators = {FULL: allocator.full_attn_allocator if stack.config.window else allocator}
+    if stack.config.window and not stack.config.ring:
+        allocators[SWA] = allocator.swa_attn_allocator
+    if stack.config.mamba:
+        allocators[MAMBA] = allocator.state_slots
+    return allocators
+
+
+def free_pages(stack: Stack, pool: Pool) -> tuple[int, range, list[int], int]:
+    """The pool's page size, its pages, those on its free list, and the room that it reports."""
+    config, (tier, component) = stack.config, pool
+    page = 1 if component == MAMBA else config.page
+    if tier == HOST:
+        host = stack.cache.host_pool_group.get_pool(memory.HOST_POOL_NAMES[component])
+        slots = torch.cat([host.free_slots, *host.release_slots]).tolist()
+        pages = [slot // page for slot in slots if slot % page == 0]
+        return page, range(host.size // page), pages, host.available_size()
+    allocator = device_allocators(stack)[component]
+    count = {FULL: config.full_pages, SWA: config.swa_pages, MAMBA: config.states}[component]
+    free = allocator.free_slots if component == MAMBA else allocator.get_all_free_pages()
+    return page, range(1, count + 1), free.tolist(), allocator.available_size()
+
+
+def read_pools(stack: Stack, lanes: dict[Pool, memory.Lanes], arriving: dict[Pool, set[int]]) -> dict[Pool, PoolView]:
+    views = {}
+    # The device goes first: fetching its result is what makes the fenced copies to the host complete.
+    for tier in (DEVICE, HOST) if stack.config.write_policy else (DEVICE,):
+        pools = [pool for pool in lanes if pool[0] == tier]
+        for pool, content in zip(pools, memory.read([lanes[pool].decode() for pool in pools]), strict=True):
+            targets = frozenset(arriving.get(pool, ()))
+            views[pool] = PoolView(*free_pages(stack, pool), lanes[pool].grain, lanes[pool].names, content, targets)
+    return views
+
+
+def take_events(stack: Stack) -> list[KvEvent]:
+    """One entry per page, since the cores batch them differently."""
+    pages = []
+    for event in stack.cache.take_events():
+        if isinstance(event, kv_events.AllBlocksCleared):
+            pages.append(KvEvent("cleared"))
+            continue
+        tier = DEVICE if event.medium == kv_events.StorageMedium.GPU else HOST
+        if isinstance(event, kv_events.BlockRemoved):
+            pages += [KvEvent("removed", tier, block) for block in event.block_hashes]
+            continue
+        units = [unit if isinstance(unit, int) else tuple(unit) for unit in event.token_ids]
+        parents = [event.parent_block_hash, *event.block_hashes]
+        for index, block in enumerate(event.block_hashes):
+            page = tuple(units[index * event.block_size : (index + 1) * event.block_size])
+            pages.append(KvEvent("stored", tier, block, parents[index], page, event.cache_salt))
+    return pages

@@ -1,0 +1,102 @@
+"""Stand-ins for hardware, and every private SGLang name that the suite uses. docs/stand-ins.md lists them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from sglang.srt.layers.attention.dsv4 import unified_kv_gate
+from sglang.srt.managers.cache_controller import HiCacheController
+from sglang.srt.mem_cache import memory_pool_host
+from sglang.srt.mem_cache.pool_host import common, mamba, mha, mla
+from sglang.srt.utils import poll_timer
+
+from . import streams
+
+
+class Clock:
+    """Virtual time for prefetch deadlines. The rank that is running sets it."""
+
+    now = 0.0
+
+
+def _rows(indices: torch.Tensor, page_size: int) -> torch.Tensor:
+    """The kernels read one index per page and copy the page from there."""
+    return (indices[::page_size, None] + torch.arange(page_size)).flatten()
+
+
+def _all_layers_to_host(src_ptrs: Any, dst_ptrs: Any, src_indices: Any, dst_indices: Any, page_size: int) -> None:
+    rows, pages = _rows(src_indices, page_size), dst_indices[::page_size] // page_size
+    layers = len(src_ptrs) // len(dst_ptrs)
+
+    def copy() -> None:
+        for index, source in enumerate(src_ptrs):
+            target = dst_ptrs[index // layers][:, index % layers]
+            target[pages] = source[rows].view(target.dtype).reshape(len(pages), *target.shape[1:])
+
+    streams.current_stream().submit(copy)
+
+
+def _layer_to_device(
+    src_ptrs: Any, dst_ptrs: Any, src_indices: Any, dst_indices: Any, layer_id: int, page_size: int
+) -> None:
+    rows, pages = _rows(dst_indices, page_size), src_indices[::page_size] // page_size
+
+    def copy() -> None:
+        for source, target in zip(src_ptrs, dst_ptrs, strict=True):
+            target[rows] = source[pages, layer_id].view(target.dtype).reshape(len(rows), *target.shape[1:])
+
+    streams.current_stream().submit(copy)
+
+
+def _layer_to_layer(src_layers: Any, dst_layers: Any, src_indices: Any, dst_indices: Any, page_size: int) -> None:
+    source_rows, target_rows = src_indices.clone(), dst_indices.clone()
+
+    def copy() -> None:
+        for source, target in zip(src_layers, dst_layers, strict=True):
+            target[target_rows] = source[source_rows]
+
+    streams.current_stream().submit(copy)
+
+
+_KERNELS = {
+    "transfer_kv_all_layer_direct_lf_pf": _all_layers_to_host,
+    "transfer_kv_per_layer_direct_pf_lf": _layer_to_device,
+    "transfer_kv_direct": _layer_to_layer,
+}
+
+
+@contextmanager
+def installed(device: str, ring: bool) -> Iterator[None]:
+    replacements: list[tuple[Any, str, Any]] = [
+        # The case steps the storage workers and moves the clock, so that nothing depends on real time.
+        (HiCacheController, "_start_storage_worker", lambda self, name, target: None),
+        (poll_timer, "time", SimpleNamespace(perf_counter=lambda: Clock.now)),
+    ]
+    if ring:
+        replacements.append((unified_kv_gate, "is_unified_kv_triton", lambda: True))
+    if device == "cpu":
+        replacements += [(torch.cpu, name, getattr(streams, name)) for name in ("Stream", "Event", "stream")]
+        replacements += [
+            (torch.cpu, "current_stream", streams.current_stream),
+            (torch.Tensor, "pin_memory", lambda self: self),
+            (common, "_cuda_host_register", lambda *args, **kwargs: None),
+        ]
+    with ExitStack() as undo:
+        for owner, name, replacement in replacements:
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, replacement)
+        if device == "cpu":
+            # Without CUDA these modules do not import their kernels at all.
+            for module in (mha, mla, mamba, memory_pool_host):
+                undo.enter_context(patch.multiple(module, create=True, **_KERNELS))
+        yield
+
+
+def set_state_chunk(server_args: Any, size: int) -> None:
+    """A server reads this from the model's configuration."""
+    server_args._mamba_cache_chunk_size = size

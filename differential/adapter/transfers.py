@@ -1,0 +1,169 @@
+"""Time for the host and storage tiers: when a copy lands, an ack is seen, or a storage worker runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from radixspec.differential.operations import Worker
+from radixspec.invariants.observation import Pool, StoredPage
+from radixspec.models.tree import DEVICE, FULL, HOST, MAMBA, SWA
+
+from . import memory
+from .build import Stack
+from .log import CallLog
+
+# Each worker's queue, and the loop that serves it.
+WORKERS: dict[Worker, tuple[str, str]] = {
+    "write": ("backup_queue", "backup_thread_func"),
+    "query": ("prefetch_queue", "prefetch_thread_func"),
+    "read": ("prefetch_buffer", "prefetch_io_aux_func"),
+    "sync": ("prefetch_sync_queue", "prefetch_sync_thread_func"),
+}
+_RESULT_QUEUES = ("prefetch_hit_queue", "ack_prefetch_queue", "ack_backup_queue", "host_mem_release_queue")
+
+
+class _Paused(BaseException):
+    """Leaves a worker's endless loop when it asks for a second item."""
+
+
+class Transfers:
+    def __init__(self, stack: Stack, folder: Path | None, log: CallLog) -> None:
+        self.stack, self.cache, self.folder, self.log = stack, stack.cache, folder, log
+        self.controller = stack.cache.cache_controller
+        self.components = {name: component for component, name in memory.HOST_POOL_NAMES.items()}
+        self.failures: dict[str, int] = {}
+        self.stored: dict[str, StoredPage] = {}
+        for method in ("write", "load"):
+            setattr(self.controller, method, partial(self._queue_copy, getattr(self.controller, method), method))
+        self.copies: dict[str, dict[int, dict[str, list[int]]]] = {"write": {}, "load": {}}
+        if stack.config.storage:
+            backend = self.controller.storage_backend
+            backend.get = partial(self._access, "read", backend.get, None)
+            backend.set = partial(self._access, "write", backend.set, False)
+
+    def _queue_copy(self, call: Callable[..., Any], direction: str, *args: Any, **kwargs: Any) -> Any:
+        with self.log.span(f"queue_{direction}") as result:
+            slots = call(*args, **kwargs)
+            result["queued"] = slots is not None
+        if slots is not None:
+            operation = getattr(self.controller, f"{direction}_queue")[-1]
+            side = "host_indices" if direction == "write" else "device_indices"
+            targets = {FULL: slots.tolist()}
+            for transfer in operation.pool_transfers or ():
+                if transfer.name in self.components:
+                    targets.setdefault(self.components[transfer.name], []).extend(getattr(transfer, side).tolist())
+            self.copies[direction][operation.node_ids[0]] = targets
+        return slots
+
+    def arriving(self) -> dict[Pool, set[int]]:
+        """The targets of copies that nobody has waited for. A forward waits for every load that was sent."""
+        controller = self.controller
+        slots: dict[Pool, set[int]] = {}
+        for direction, tier, queued in (
+            ("write", HOST, controller.write_queue + controller.ack_write_queue),
+            ("load", DEVICE, controller.load_queue),
+        ):
+            open_ids = {node_id for item in queued for node_id in item.node_ids}
+            copies = {key: targets for key, targets in self.copies[direction].items() if key in open_ids}
+            self.copies[direction] = copies
+            for targets in copies.values():
+                for component, indices in targets.items():
+                    slots.setdefault((tier, component), set()).update(indices)
+        return slots
+
+    def pending(self) -> dict[str, int]:
+        cache, controller = self.cache, self.controller
+        counts = {
+            "unsent backups": len(cache.queued_backups) + len(controller.write_queue),
+            "unsent loads": len(controller.load_queue),
+            "backup acks": len(controller.ack_write_queue),
+            "load acks": len(controller.ack_load_queue),
+            "backups": len(cache.ongoing_write_through),
+            "loads": len(cache.ongoing_load_back),
+        }
+        if self.stack.config.storage:
+            queues = [getattr(controller, name) for name in (*_RESULT_QUEUES, *(q for q, _ in WORKERS.values()))]
+            counts |= {
+                "storage writes": len(cache.ongoing_backup),
+                "prefetches": len(cache.ongoing_prefetch),
+                "prefetch budget": controller.prefetch_tokens_occupied,
+                "storage items": sum(q.qsize() for q in (*queues, *controller.extra_host_mem_release_queues.values())),
+                "staging": int(cache.buffer_pipeline is not None and not cache.buffer_pipeline.is_idle()),
+            }
+        return {kind: count for kind, count in counts.items() if count}
+
+    def land(self) -> bool:
+        ack = next((ack for ack in self.controller.ack_write_queue if not ack.finish_event.query()), None)
+        if ack is not None:
+            ack.finish_event.synchronize()
+        return ack is not None
+
+    def poll(self) -> int:
+        """Returns how many landed copies were left unacknowledged. With two ranks, one waits for the other."""
+        controller = self.controller
+        acks = (*controller.ack_write_queue[:1], *controller.ack_load_queue[:1]) if self.stack.config.ranks == 1 else ()
+        landed = [ack for ack in acks if ack.finish_event.query()]
+        self.cache.check_hicache_events()
+        return sum(ack is left for ack in landed for left in (*controller.ack_write_queue, *controller.ack_load_queue))
+
+    def land_all(self) -> None:
+        self.cache.ready_to_load_host_cache()
+        for ack in (*self.controller.ack_write_queue, *self.controller.ack_load_queue):
+            ack.finish_event.synchronize()
+
+    def has_work(self, worker: Worker) -> bool:
+        return self.stack.config.storage and not getattr(self.controller, WORKERS[worker][0]).empty()
+
+    def work(self, worker: Worker) -> None:
+        queue_name, loop = WORKERS[worker]
+        queue = getattr(self.controller, queue_name)
+        items = [queue.get_nowait()]
+
+        def get_once(*args: Any, **kwargs: Any) -> Any:
+            if not items:
+                raise _Paused
+            return items.pop()
+
+        queue.get = get_once
+        try:
+            getattr(self.controller, loop)()
+        except _Paused:
+            pass
+        finally:
+            del queue.get
+        if worker == "write":
+            self._read_folder()
+
+    def lose_page(self, index: int) -> bool:
+        if not (self.stored and self.folder):
+            return False
+        name = sorted(self.stored)[index % len(self.stored)]
+        (self.folder / name).unlink()
+        self._read_folder()
+        return True
+
+    def _access(self, access: str, call: Callable[..., Any], failed: Any, *args: Any, **kwargs: Any) -> Any:
+        if access in self.failures:
+            self.failures[access] -= 1
+            if self.failures[access] < 0:
+                del self.failures[access]
+                self.log.note("storage_failure")
+                return failed
+        return call(*args, **kwargs)
+
+    def _read_folder(self) -> None:
+        assert self.folder is not None
+        pages = {path.name: self.stored.get(path.name) or self._read_page(path) for path in self.folder.iterdir()}
+        self.stored = dict(sorted(pages.items()))
+
+    def _read_page(self, path: Path) -> StoredPage:
+        """A file's name carries its pool's, except for the first pool."""
+        pool = path.stem.partition(".")[2]
+        if self.stack.config.ring:
+            component = FULL if pool.startswith("deepseek_v4_c4_") and "indexer" not in pool else ""
+        else:
+            component = next((name for name in (SWA, MAMBA) if pool.startswith(name)), FULL)
+        return StoredPage(component, memory.stamps_in(path.read_bytes()) if component else frozenset())

@@ -1,0 +1,2 @@
+class CannotCheck(Exception):
+    """No verdict is possible. The message gives the cause and the next step."""

@@ -1,0 +1,336 @@
+"""Random cases. A seed switches some operations off and reweights the rest, so that cases differ in kind."""
+
+import math
+from dataclasses import dataclass, field
+from random import Random
+from typing import Any
+
+from radixspec.models.policies import FULL_RANKS
+
+from . import operations as ops
+from .case import Case, make_case
+from .config import RING_COMPRESSION, TIERS, Config
+
+LARGE_PAGE = 16
+
+
+def draw_config(rng: Random, tiers: tuple[str, ...] = TIERS) -> Config:
+    def chance(probability: float) -> bool:
+        return rng.random() < probability
+
+    has_window, has_state = chance(0.55), chance(0.45)
+    ring = has_window and not has_state and chance(0.2)
+    page = rng.choice([RING_COMPRESSION] * 5 + [LARGE_PAGE] if ring else [1] * 6 + [2] * 4 + [4] * 2 + [LARGE_PAGE])
+    options: dict[str, Any] = {
+        "page": page,
+        "ring": ring,
+        "eagle": not has_state and chance(0.25),
+        "policy": rng.choice(["lru"] * 3 + ["state_cost"] * 4 * has_state + list(FULL_RANKS)),
+        "full_pages": rng.choice([10, 14, 20, 32, 48]),
+        "rows": rng.choice([2, 4, 4, 6]),
+        "sorted_free_lists": chance(0.25),
+        "drain_first": rng.choice(["full"] + ["swa"] * has_window + ["mamba"] * has_state),
+    }
+    if options["policy"] in ("slru", "tlru"):
+        options["policy_threshold"] = rng.choice([1, 2, 3] if options["policy"] == "slru" else [page, 2 * page, 4 * page])
+    if has_window:
+        options |= {
+            "window": max(1, rng.choice([page - 1, page, page + 1, 2 * page - 1, 2 * page, 2 * page + 1, 3 * page])),
+            "swa_pages": rng.choice([8, 12, 16, 32]),
+            "window_interval": rng.choice([1, 1, 1, 2, 3]),
+            "early_window_release": chance(0.5),
+            "prefill_frees_window": chance(0.8),
+        }
+    if has_state:
+        options |= {
+            "mamba": "no_buffer" if page == 1 and chance(0.55) else "extra_buffer",
+            "states": rng.choice([5, 6, 8, 12, 20]),
+            "state_chunk": rng.choice([1, 1, 2, page]),
+            "checkpoint_level": rng.choice([2, 3, 3]),
+            "states_per_path": rng.choice([None, None, 1, 2, 3]),
+            "decode_unlocks_state": chance(0.3),
+        }
+        if options["mamba"] == "extra_buffer":
+            options |= {"track_interval": rng.choice([1, 1, 2 * page]), "two_track_slots": chance(0.5)}
+    tier = rng.choice([tier for tier in ("device",) * 4 + ("host",) * 3 + ("storage",) * 2 if tier in tiers])
+    if tier != "device":
+        options |= _draw_lower_tiers(rng, tier, options)
+    return Config(**options)
+
+
+def _draw_lower_tiers(rng: Random, tier: str, device: dict[str, Any]) -> dict[str, Any]:
+    options: dict[str, Any] = {
+        "write_policy": rng.choice(["write_through"] * 2 + ["write_through_selective"] + ["write_back"] * 2),
+        "host_ratio": rng.choice([0.3, 0.6, 1.0, 2.0, 3.0]),
+        "load_back_threshold": rng.choice([1, 1, 1, 2 * device["page"] + 1]),
+        "kv_events": rng.random() < 0.5,
+        "ranks": rng.choice([1] * 6 + [2]),
+    }
+    if tier == "storage":
+        options |= {
+            "storage": True,
+            "host_ratio": rng.choice([0.8, 1.0, 2.0, 3.0]),
+            "prefetch_policy": rng.choice(["wait_complete", "wait_complete", "best_effort", "timeout"]),
+            "buffer_only": options["write_policy"] != "write_back" and not device["ring"] and rng.random() < 0.4,
+        }
+    return options
+
+
+@dataclass
+class Workload:
+    """Draws the next operation. It only guesses at the requests' states; a wrong guess is a no-op."""
+
+    rng: Random
+    config: Config
+    texts: list[ops.Key] = field(default_factory=list)  # every sequence that may be cached
+    running: dict[str, ops.Key] = field(default_factory=dict)
+    waiting: dict[str, ops.Prompt] = field(default_factory=dict)
+    holders: list[str] = field(default_factory=list)
+    script: list[ops.Op] = field(default_factory=list)
+    names: int = 0
+    mid_prefill: bool = False
+
+    def __post_init__(self) -> None:
+        rng, config = self.rng, self.config
+        weights = {
+            self.admit: 8, self.decode: 5, self.finish: 5, self.abort: 0.7, self.retract: 0.7, self.arrive: 0.7,
+            self.match: 2, self.lock: 1.2, self.unlock: 1.2, self.evict: 3, self.flush: 0.1, self.twins: 1,
+        }  # fmt: skip
+        if config.write_policy:
+            weights |= {self.land: 2, self.poll: 2, self.settle: 2, self.evict_host: 1.2, self.demote_and_return: 2}
+        if config.storage:
+            weights |= {self.work: 4, self.wait: 0.3, self.break_storage: 0.7, self.store_and_return: 2.5}
+        self.moves = list(weights)
+        self.weights = [
+            weight * rng.choice([1, 2] if move == self.admit else [0, 0.5, 1, 1, 2]) for move, weight in weights.items()
+        ]
+        self.alphabet = rng.choice([2, 3, 5])
+        self.namespaces = [(None, None)]
+        if rng.random() < 0.3:
+            self.namespaces += rng.sample([("a", None), ("b", None), (None, "s"), (None, "t"), ("a", "s")], 2)
+        self.longest = config.page * min(rng.choice([3, 5, 8]), config.full_pages // 2) + 1
+
+    def draw(self) -> ops.Op:
+        while not self.script:
+            self.rng.choices(self.moves, self.weights)[0]()
+        return self.script.pop(0)
+
+    def _tokens(self, count: int) -> tuple[int, ...]:
+        # Large pages would never be shared if every token were free.
+        stride = max(1, self.config.page // 2)
+        return tuple(self.rng.randint(1, self.alphabet) if index % stride == 0 else 1 for index in range(count))
+
+    def _length(self, limit: int) -> int:
+        """Up to `limit`, often at or beside a page or window edge."""
+        length = self.rng.randint(0, limit)
+        if self.rng.random() < 0.5:
+            edge = self.rng.choice([self.config.page, self.config.window or self.config.page])
+            length = length // edge * edge + self.rng.choice([-1, 0, 0, 1])
+        return max(0, min(length, limit))
+
+    def _key(self) -> ops.Key:
+        rng = self.rng
+        extra_key, salt = rng.choice(self.namespaces)
+        head: tuple[int, ...] = ()
+        if self.texts and rng.random() < 0.8:
+            base = rng.choice(self.texts[-3:] if rng.random() < 0.5 else self.texts)
+            head = base.tokens if rng.random() < 0.5 else base.tokens[: self._length(len(base.tokens))]
+            if rng.random() < 0.85:
+                extra_key, salt = base.namespace
+        if len(head) > self.longest + self.config.page:
+            head = head[: self._length(self.longest)]
+        room = max(self.longest - len(head), 2)
+        tail = self._tokens(rng.choice([1, self._length(room), self._length(room)]) if head else 1 + self._length(room))
+        return ops.Key(head + tail, extra_key, salt)
+
+    def _prompt(self, key: ops.Key | None = None, ends: bool | None = None) -> ops.Prompt:
+        self.names += 1
+        priority = self.rng.randint(-1, 2) if self.config.policy == "priority" else 0
+        ends = self.rng.random() < 0.35 if ends is None else ends
+        return ops.Prompt(f"r{self.names}", key or self._key(), priority, self.rng.randint(1, self.alphabet), ends)
+
+    def _queue(self, prompt: ops.Prompt, matched: bool = False) -> None:
+        self.waiting[prompt.request] = prompt
+        self.script.append(ops.Arrive(prompt, matched))
+
+    def _run(self, *prompts: ops.Prompt, chunk: int | None = None) -> None:
+        self.script.append(ops.Admit(prompts, chunk))
+        self.mid_prefill = chunk is not None
+        for prompt in prompts:
+            key = prompt.key
+            self.texts.append(key)
+            # It may be refused, so now and then it is offered again.
+            if self.rng.random() < 0.25:
+                self.waiting[prompt.request] = prompt
+            else:
+                self.waiting.pop(prompt.request, None)
+            if not prompt.ends_at_prefill:
+                self.running[prompt.request] = ops.Key((*key.tokens, prompt.first_output), *key.namespace)
+
+    def _amount(self) -> int:
+        return self.rng.choice([1, 1, self.config.page + 1, 2 * self.config.page, 4 * self.config.page])
+
+    def _rank(self) -> ops.Rank:
+        return self.rng.choice([None, 0, 1]) if self.config.ranks > 1 else None
+
+    def admit(self) -> None:
+        rng = self.rng
+        chunk = self.config.page * rng.randint(1, 3) if rng.random() < (0.6 if self.mid_prefill else 0.25) else None
+        if self.mid_prefill and rng.random() < 0.5:
+            self._run(chunk=chunk)
+        elif len(self.running) >= self.config.rows and rng.random() < 0.8:
+            self.finish()
+        else:
+            again = [prompt for prompt in self.waiting.values() if rng.random() < 0.5][:2]
+            fresh = [self._prompt() for _ in range(rng.choice([0, 1] if again else [1, 1, 1, 2, 3]))]
+            self._run(*again, *fresh, chunk=chunk)
+
+    def twins(self) -> None:
+        """Two requests compute the same tokens, so that the later one's slots are duplicates."""
+        key = self._key()
+        first, second = self._prompt(key), self._prompt(key)
+        self._run(first, second)
+        tokens = self._tokens(self._length(2 * (self.config.window or 1) + self.config.page))
+        self._decode([first.request, second.request], tokens)
+
+    def _decode(self, names: list[str], tokens: tuple[int, ...]) -> None:
+        names = [name for name in names if name in self.running]
+        if names and tokens:
+            self.script.append(ops.Decode(tuple(names), tokens[: self.config.page + 6]))
+        for name in names:
+            key = self.running[name]
+            self.running[name] = ops.Key(key.tokens + tokens[: self.config.page + 6], *key.namespace)
+
+    def decode(self) -> None:
+        names = [name for name in self.running if self.rng.random() < 0.7]
+        count = self.rng.choice([1, 1, 2, self.config.page, (self.config.window or 2) + 1])
+        self._decode(names, self._tokens(count))
+
+    def finish(self) -> None:
+        if self.running:
+            name = self.rng.choice(list(self.running))
+            self.texts.append(self.running.pop(name))
+            self.script.append(ops.Finish(name))
+
+    def abort(self) -> None:
+        if names := [*self.running, *self.waiting]:
+            name = self.rng.choice(names)
+            self.running.pop(name, None)
+            self.waiting.pop(name, None)
+            self.script.append(ops.Abort(name))
+
+    def retract(self) -> None:
+        if self.running:
+            name = self.rng.choice(list(self.running))
+            self.waiting[name] = ops.Prompt(name, self.running.pop(name))
+            self.script.append(ops.Retract(name))
+
+    def arrive(self) -> None:
+        again = self.waiting and self.rng.random() < 0.3
+        prompt = self.rng.choice(list(self.waiting.values())) if again else self._prompt()
+        self._queue(prompt, matched=self.rng.random() < 0.7)
+        if self.config.mamba and self.rng.random() < 0.5:
+            # Its match goes stale while it waits.
+            self.script.append(ops.Evict(mamba=self.rng.choice([1, self.config.states])))
+            self._run(prompt)
+
+    def match(self) -> None:
+        self.script.append(ops.Match(self._key()))
+
+    def lock(self) -> None:
+        self.names += 1
+        self.holders.append(f"h{self.names}")
+        host = bool(self.config.write_policy) and self.rng.random() < 0.5
+        skip_state = bool(self.config.mamba) and not host and self.rng.random() < 0.3
+        self.script.append(ops.Lock(self.holders[-1], self._key(), host, skip_state))
+
+    def unlock(self) -> None:
+        if self.holders:
+            holder = self.rng.choice(self.holders)
+            window_only = bool(self.config.window) and self.rng.random() < 0.5
+            if not window_only:
+                self.holders.remove(holder)
+            self.script.append(ops.Unlock(holder, window_only))
+
+    def evict(self) -> None:
+        components = self.config.settings().components
+        chosen = self.rng.sample(components, self.rng.choice([1, 1, 1, len(components)]))
+        amounts = {name: self.rng.randint(1, 2) if name == "mamba" else self._amount() for name in chosen}
+        self.script.append(ops.Evict(**amounts))
+
+    def flush(self) -> None:
+        self.running.clear()
+        self.waiting.clear()
+        self.holders.clear()
+        self.script.append(ops.Flush())
+
+    def land(self) -> None:
+        self.script.append(ops.Land(self._rank()))
+        if self.rng.random() < 0.6:
+            self.poll()
+
+    def poll(self) -> None:
+        self.script.append(ops.Poll())
+
+    def settle(self) -> None:
+        self.script.append(ops.Settle())
+
+    def evict_host(self) -> None:
+        component: Any = self.rng.choice(self.config.settings().components)
+        self.script.append(ops.EvictHost(component, self._amount()))
+
+    def work(self) -> None:
+        worker: ops.Worker = self.rng.choice(["query", "read", "sync", "write"])
+        self.script.append(ops.Work(worker, self._rank()))
+        if self.rng.random() < 0.5:
+            self.poll()
+
+    def wait(self) -> None:
+        self.script.append(ops.Wait(self._rank()))
+
+    def break_storage(self) -> None:
+        if self.rng.random() < 0.4:
+            self.script.append(ops.LosePage(self.rng.randrange(32), self._rank()))
+        else:
+            self.script.append(ops.FailStorage(self.rng.choice(["read", "write"]), self.rng.randrange(4), self._rank()))
+
+    def _leave_device(self) -> None:
+        while self.running and self.rng.random() < 0.7:
+            self.finish()
+        everything = self.config.full_pages * self.config.page
+        component = self.rng.choice(["full", *self.config.settings().components])
+        self.script += [ops.Settle(), ops.Evict(**{component: self.rng.choice([everything, self._amount()])})]
+
+    def demote_and_return(self) -> None:
+        """Push prefixes to the host and ask for one again, at times from two requests in one batch."""
+        self._leave_device()
+        key = self._key()
+        self._run(*(self._prompt(key) for _ in range(self.rng.choice([1, 1, 2]))))
+
+    def store_and_return(self) -> None:
+        """Leave prefixes in storage alone, then take a prefetch some way or all the way."""
+        rng = self.rng
+        self._leave_device()
+        self.settle()
+        if rng.random() < 0.3:
+            self.flush()
+        else:
+            host_tokens = math.ceil(self.config.full_pages * self.config.page * self.config.host_ratio)
+            self.script.append(ops.EvictHost("full", rng.choice([host_tokens, self._amount()])))
+        prompt = self._prompt()
+        self._queue(prompt)
+        if rng.random() < 0.55:
+            self.settle()
+        else:
+            stages = [ops.Work("query"), ops.Poll(), ops.Work("read"), ops.Work("sync"), ops.Poll(), ops.Settle()]
+            cut = rng.randint(0, len(stages))
+            self.script += stages[:cut]
+            rng.choice([self.abort, self.wait, self.break_storage, self.evict, lambda: self._run(self._prompt(prompt.key))])()
+            self.script += stages[cut : rng.randint(cut, len(stages))]
+        self._run(prompt)
+
+
+def generate(seed: int, tiers: tuple[str, ...] = TIERS) -> Case:
+    rng = Random(seed)
+    workload = Workload(rng, draw_config(rng, tiers))
+    return make_case(workload.config, *(workload.draw() for _ in range(rng.choice([20, 35, 60]))))

@@ -1,0 +1,1 @@
+"""What must always hold, one checker per concern. Checkers see plain data, never SGLang."""

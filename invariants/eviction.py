@@ -1,0 +1,55 @@
+"""eviction: an eviction frees what was asked if it can, and then stops."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from radixspec.models.tree import FULL
+
+from .history import Step
+from .observation import Call, flatten
+from .violation import LABELS, Violation
+
+CHECK = "eviction"
+_FREE_ON_DEVICE = ("next_victim", "evict_leaf", "finish_inner", "demote", "drop_subtree")
+
+
+def check(step: Step) -> Iterator[Violation]:
+    for eviction in step.named("eviction"):
+        yield from _judge(eviction)
+    for eviction in step.named("host_eviction"):
+        component, count = eviction.args["component"], eviction.args["count"]
+        inner = [call for call in eviction.inner if call.name == "evict_host"]
+        freed = sum(len(call.result["freed_on_host"].get(component, ())) for call in inner)
+        asked_for = [] if step.serving.tree.buffer_only else [{"component": component, "quota": count}]
+        if [call.args for call in inner] != asked_for or eviction.result["evicted"] != freed:
+            yield Violation(CHECK, "host", f"evict_host did not pass on, or report, its {count} {LABELS[component]} slots")
+    if step.operation == "drain" and step.after.nodes:
+        yield Violation(CHECK, "drain", f"{len(step.after.nodes)} nodes cannot be evicted although nobody holds them")
+
+
+def _judge(eviction: Call) -> Iterator[Violation]:
+    asked, reported = eviction.args["asked"], eviction.result["evicted"]
+    freed: Counter[str] = Counter()
+    component, queued, stuck = FULL, 0, False
+    for call in flatten(eviction.inner):
+        if call.name == "start_eviction":
+            component = call.args["component"]
+        elif call.name == "next_victim" and call.result["progress"]:
+            if freed[component] + queued * (component == FULL) >= asked.get(component, 0):
+                label = LABELS[component]
+                summary = f"asked for {asked.get(component, 0)} {label} slots, it went on after {freed[component]}"
+                yield Violation(CHECK, f"too much {label}", summary)
+                return
+        elif call.name == "queue_demotion":
+            queued += call.result["tokens"]
+        if call.name in _FREE_ON_DEVICE:
+            freed.update({name: len(slots) for name, slots in call.result["freed"].items()})
+            queued = 0 if call.name == "demote" else queued
+            stuck |= not call.result.get("dropped", True) or (call.name == "finish_inner" and not call.result["freed"])
+
+    if dict(freed) != reported:
+        yield Violation(CHECK, "result", f"an eviction freed {dict(freed)} and reported {reported}")
+    for name, count in asked.items():
+        if freed[name] < count and eviction.result["evictable"].get(name) and not stuck:
+            summary = f"asked for {count} {LABELS[name]} slots, it freed {freed[name]} with more evictable"
+            yield Violation(CHECK, f"too little {LABELS[name]}", summary)

@@ -1,0 +1,91 @@
+"""The harness's own record of the requests. Duties are judged from it, never from the spec's tree."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from radixspec.models import requests
+from radixspec.models.requests import Published, Request, Serving
+from radixspec.models.tree import SWA, Prefix
+
+from .observation import Call, Observation, Snapshot, flatten
+from .stamps import stamps
+
+
+class Checkpoint(NamedTuple):
+    call: Call
+    request: Request
+    expected: list[Published]
+    window_was_held: bool
+
+
+@dataclass
+class Step:
+    """One step, as every checker sees it."""
+
+    serving: Serving
+    before: Snapshot
+    seen: Observation
+    calls: list[Call]  # flattened
+    requests: dict[str, Request]
+    writers: dict[int, tuple[Request, int]]  # by stamp: who computed it, at which position
+    checkpoints: list[Checkpoint] = field(default_factory=list)
+    lookups: list[tuple[Call, Prefix]] = field(default_factory=list)  # each with the key that it should use
+    operation: str = ""
+
+    @property
+    def after(self) -> Snapshot:
+        return self.seen.snapshot
+
+    def named(self, *names: str) -> list[Call]:
+        return [call for call in self.calls if call.name in names]
+
+
+class History:
+    def __init__(self, serving: Serving) -> None:
+        self.serving = serving
+        self.requests: dict[str, Request] = {}
+        self.writers: dict[int, tuple[Request, int]] = {}
+        self.latest = Snapshot()
+
+    def advance(self, seen: Observation, operation: str) -> Step:
+        step = Step(self.serving, self.latest, seen, list(flatten(seen.calls)), self.requests, self.writers)
+        step.operation, self.latest = operation, seen.snapshot
+        for call in step.calls:
+            if "request" in call.args:
+                self._follow(call, step)
+            elif call.name == "decode":
+                for name in call.args["requests"]:
+                    requests.start_decode_step(self.serving, self.requests[name])
+        return step
+
+    def _follow(self, call: Call, step: Step) -> None:
+        args, name = call.args, call.args["request"]
+        if call.name == "enqueue":
+            self.requests[name] = Request(args["namespace"], args["tokens"], len(args["tokens"]), args["priority"])
+        request = self.requests[name]
+        match call.name:
+            case "lookup":
+                step.lookups.append((call, request.lookup_key(self.serving)))
+                found = next((inner.result for inner in call.inner if inner.name == "match"), {})
+                request.swa_branch, request.mamba_branch = found.get("swa_branch"), found.get("mamba_branch")
+            case "admission" if call.result["admitted"]:
+                request.shared = request.computed = call.result["hit"]
+                request.locked = frozenset(self.serving.tree.components)
+                # Storage can show a longer branch than the tree did.
+                request.swa_branch = call.result.get("storage_branch", request.swa_branch)
+            case "forward":
+                request.computed, request.tracked = args["end"], args["tracked"] or request.tracked
+                own = stamps(request.namespace, request.tokens)
+                self.writers.update((own[at], (request, at)) for at in range(args["start"], args["end"]))
+            case "output":
+                request.tokens += (args["token"],)
+            case "checkpoint":
+                held = SWA in request.locked
+                # A checkpoint is optional: it is skipped when no slot can be had for the state.
+                had_slot = args["finished"] or call.result["states_left"] or any(c.name == "insert" for c in call.inner)
+                expected = requests.checkpoint(self.serving, request, args["finished"], bool(had_slot))
+                step.checkpoints.append(Checkpoint(call, request, expected, held))
+            case "retract":
+                self.requests[name] = Request(request.namespace, request.tokens, request.prompt_length, request.priority)

@@ -1,0 +1,132 @@
+"""What one step showed: the calls that were made, and the state that they left."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from radixspec.models.tree import Namespace, Prefix, Slots
+
+Pool = tuple[str, str]  # tier, component
+# A stamp, or one stamp per lane where the layers of a slot disagree.
+Content = int | tuple[int, ...]
+
+
+@dataclass(slots=True)
+class Call:
+    """A call on the core, or a stage of a request's life with the calls made during it."""
+
+    name: str
+    args: dict[str, Any]
+    result: dict[str, Any] = field(default_factory=dict)
+    inner: list[Call] = field(default_factory=list)
+    # Result fields that the spec does not predict. Only the cores are compared on them.
+    extra: dict[str, Any] = field(default_factory=dict, compare=False)
+
+
+def flatten(calls: Iterable[Call]) -> Iterator[Call]:
+    for call in calls:
+        yield call
+        if call.inner:
+            yield from flatten(call.inner)
+
+
+class NodeView(NamedTuple):
+    length: int
+    slots: dict[Pool, Slots]
+    full_locks: int
+
+
+class RequestView(NamedTuple):
+    row: Slots  # the Full slot of each computed position
+    shared: int
+    floor: int
+    states: Slots  # the live Mamba state first
+
+
+class LockView(NamedTuple):
+    holder: str
+    node: Prefix
+    tier: str
+    components: frozenset[str]
+
+
+class PoolView(NamedTuple):
+    page: int
+    pages: range
+    free: list[int]  # page numbers
+    available: int  # what the allocator tells its callers
+    grain: int  # how many positions share one row of content
+    lanes: tuple[str, ...]
+    content: list[Content]
+    arriving: frozenset[int]  # targets of copies that are not acknowledged yet
+
+
+class StoredPage(NamedTuple):
+    component: str
+    stamps: frozenset[int]
+
+
+@dataclass(slots=True)
+class Snapshot:
+    nodes: dict[Prefix, NodeView] = field(default_factory=dict)
+    sizes: dict[str, tuple[int, int]] = field(default_factory=dict)  # evictable, protected
+    requests: dict[str, RequestView] = field(default_factory=dict)
+    locks: list[LockView] = field(default_factory=list)
+    pools: dict[Pool, PoolView] = field(default_factory=dict)
+    mapping: list[int] = field(default_factory=list)  # Full slot to SWA slot
+    pending: dict[str, int] = field(default_factory=dict)  # transfers under way, by kind
+    stored: dict[str, StoredPage] = field(default_factory=dict)
+    storage_will_fail: bool = False
+    misplaced: list[Prefix] = field(default_factory=list)  # nodes that their own key does not reach
+
+    def path(self, key: Prefix) -> list[tuple[int, NodeView]]:
+        """The cached stretches along `key`, each with its end. The last may stop inside its node."""
+        stretches: dict[int, tuple[int, NodeView]] = {}
+        for name, node in self.nodes.items():
+            start = len(name.units) - node.length
+            if name.namespace == key.namespace and name.units[:start] == key.units[:start]:
+                pairs = zip(name.units[start:], key.units[start:], strict=False)
+                shared = next((i for i, (a, b) in enumerate(pairs) if a != b), None)
+                end = min(len(name.units), len(key.units)) if shared is None else start + shared
+                if end > stretches.get(start, (start, node))[0]:
+                    stretches[start] = (end, node)
+        return [stretches[start] for start in sorted(stretches)]
+
+
+class KvEvent(NamedTuple):
+    """One page of SGLang's KV event stream."""
+
+    action: str  # stored, removed or cleared
+    tier: str = ""
+    block: int = 0
+    parent: int | None = None
+    units: tuple[Any, ...] = ()
+    salt: str | None = None
+
+
+@dataclass(slots=True)
+class Observation:
+    calls: list[Call]
+    snapshot: Snapshot
+    events: list[KvEvent] = field(default_factory=list)
+    complaint: str | None = field(default=None, compare=False)  # from SGLang's own sanity check
+
+
+def describe(prefix: Prefix) -> str:
+    if not prefix.units:
+        return "the root"
+    tokens = [unit if isinstance(unit, int) else unit[0] for unit in prefix.units]
+    return show_tokens(tokens) + show_namespace(prefix.namespace)
+
+
+def show_tokens(tokens: Iterable[int]) -> str:
+    words = [str(token) for token in tokens]
+    if len(words) > 20:
+        words = [*words[:8], f"..{len(words) - 12} more..", *words[-4:]]
+    return f"[{' '.join(words)}]"
+
+
+def show_namespace(namespace: Namespace) -> str:
+    return "".join(f" {label} {value!r}" for label, value in zip(("key", "salt"), namespace, strict=True) if value)

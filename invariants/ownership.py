@@ -1,0 +1,109 @@
+"""slot-ownership: every slot has exactly one owner, and the Full-to-SWA mapping agrees with that."""
+
+from collections.abc import Iterator
+
+from radixspec.models.tree import DEVICE, FULL, HOST, SWA, Prefix, Slots
+
+from .history import Step
+from .observation import Pool, PoolView, Snapshot, describe
+from .violation import Violation, pool_label
+
+CHECK = "slot-ownership"
+Owner = Prefix | str
+FREE = "the free list"
+
+
+def check(step: Step) -> Iterator[Violation]:
+    state = step.after
+    for pool, view in state.pools.items():
+        yield from _one_owner_each(state, pool, view)
+    if state.mapping:
+        yield from _mapping_agrees(state)
+
+
+def _holdings(state: Snapshot, pool: Pool) -> Iterator[tuple[Owner, Slots]]:
+    for prefix, node in state.nodes.items():
+        if pool in node.slots:
+            yield prefix, node.slots[pool]
+    if pool[0] == HOST:
+        return
+    for name, request in state.requests.items():
+        if pool[1] == FULL:
+            slots = request.row[request.shared :]
+        elif pool[1] == SWA:
+            slots = tuple(_mapped(state, slot) for slot in request.row[max(request.shared, request.floor) :])
+        else:
+            slots = request.states
+        yield f"request {name}", slots
+
+
+def _mapped(state: Snapshot, slot: int) -> int:
+    return state.mapping[slot] if 0 <= slot < len(state.mapping) else -1
+
+
+def _owner(owner: Owner) -> str:
+    return owner if isinstance(owner, str) else f"node {describe(owner)}"
+
+
+def _one_owner_each(state: Snapshot, pool: Pool, view: PoolView) -> Iterator[Violation]:
+    label, size = pool_label(pool), view.page
+    unit = "slot" if size == 1 else "page"
+    claims: list[tuple[int, Owner]] = [(page, FREE) for page in view.free]
+    for owner, slots in _holdings(state, pool):
+        pages = [slot // size for slot in slots[::size]]
+        claims += [(page, owner) for page in pages]
+        if size > 1 and slots != tuple(page * size + offset for page in pages for offset in range(size))[: len(slots)]:
+            yield Violation(CHECK, f"{label} torn", f"the {label} slots of {_owner(owner)} are not whole pages")
+            return
+
+    owners = dict(claims)
+    if stray := owners.keys() - view.pages:
+        page = min(stray)
+        if owners[page] == FREE and page == 0 and pool == (DEVICE, SWA):
+            yield Violation(CHECK, "SWA freed twice", "an SWA slot was freed twice: its mapping was already cleared")
+        else:
+            summary = f"{_owner(owners[page])} holds {label} {unit} {page}, which is not in the pool"
+            yield Violation(CHECK, f"{label} outside the pool", summary)
+    elif len(owners) < len(claims):
+        page, first = next((page, owner) for page, owner in claims if view.free.count(page) > 1 or owners[page] != owner)
+        if owners[page] == FREE:
+            yield Violation(CHECK, f"{label} freed twice", f"{label} {unit} {page} was freed twice")
+        else:
+            summary = f"{label} {unit} {page} belongs to both {_owner(first)} and {_owner(owners[page])}"
+            yield Violation(CHECK, f"{label} {'freed in use' if first == FREE else 'shared'}", summary)
+    elif len(owners) < len(view.pages) and not _may_be_staged(state, pool):
+        page = min(set(view.pages) - owners.keys())
+        yield Violation(CHECK, f"{label} leaked", f"{label} {unit} {page} leaked: it is not free, and nobody holds it")
+    elif reused := [slot for slot in view.arriving if owners.get(slot // size) == FREE]:
+        yield Violation(CHECK, f"{label} freed under a copy", f"{label} slot {reused[0]} is free while a copy writes it")
+    elif view.available != len(view.free) * size:
+        summary = f"the {label} allocator reports {view.available} free slots and has {len(view.free) * size}"
+        yield Violation(CHECK, f"{label} miscounted", summary)
+
+
+def _may_be_staged(state: Snapshot, pool: Pool) -> bool:
+    """The storage pipelines hold slots of their own. Those are accounted for once the pipelines drain."""
+    if pool[0] == HOST:
+        return bool(state.pending.keys() & {"prefetches", "storage items", "staging"})
+    return pool[1] != FULL and "staging" in state.pending
+
+
+def _mapping_agrees(state: Snapshot) -> Iterator[Violation]:
+    for prefix, node in state.nodes.items():
+        full = node.slots.get((DEVICE, FULL), ())
+        mapped = tuple(_mapped(state, slot) for slot in full)
+        own = node.slots.get((DEVICE, SWA), (0,) * len(full))
+        if mapped != own:
+            summary = f"node {describe(prefix)} maps to SWA slots {list(mapped)} and holds {list(own)}"
+            yield Violation(CHECK, "mapping of a node", summary)
+            return
+    for name, request in state.requests.items():
+        if any(_mapped(state, slot) for slot in request.row[request.shared : request.floor]):
+            yield Violation(CHECK, "mapping below the floor", f"request {name} still maps SWA below its floor")
+            return
+    full_pool = state.pools[DEVICE, FULL]
+    size = full_pool.page
+    if stale := [page for page in full_pool.free if any(state.mapping[page * size : (page + 1) * size])]:
+        yield Violation(CHECK, "mapping of a free slot", f"free Full slot {stale[0] * size} still maps to an SWA slot")
+
+

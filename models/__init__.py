@@ -1,0 +1,1 @@
+"""The executable spec of the tree core. Standard library only."""

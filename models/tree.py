@@ -1,0 +1,269 @@
+"""The spec's state: cached segments, their slots per tier, who holds which lock, and recency."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Final, NamedTuple
+
+FULL: Final = "full"
+SWA: Final = "swa"
+MAMBA: Final = "mamba"
+DEVICE: Final = "device"
+HOST: Final = "host"
+
+Slots = tuple[int, ...]
+Unit = int | tuple[int, int]  # a token, or a pair of tokens under EAGLE
+Namespace = tuple[str | None, str | None]  # extra key, cache salt
+
+
+class Prefix(NamedTuple):
+    """A path from the root. It names a node, and a split does not change that name."""
+
+    namespace: Namespace
+    units: tuple[Unit, ...]
+
+    def cut(self, length: int) -> Prefix:
+        return Prefix(self.namespace, self.units[:length]) if length else ROOT
+
+
+ROOT: Final = Prefix((None, None), ())
+
+
+def key_of(tokens: Sequence[int], namespace: Namespace, page: int, bigram: bool) -> Prefix:
+    """Only whole pages are cached. Under EAGLE a position also depends on the next token."""
+    units: tuple[Unit, ...] = tuple(zip(tokens, tokens[1:], strict=False) if bigram else tokens)
+    return Prefix(namespace, units).cut(len(units) // page * page)
+
+
+@dataclass(frozen=True)
+class Settings:
+    page: int = 1
+    window: int | None = None  # None: no SWA component
+    gated: bool = True
+    state_grid: int | None = None  # where a Mamba checkpoint can land; None: no Mamba component
+    states_per_path: int | None = None
+    policy: str = "lru"
+    protected_hits: int = 2  # slru
+    tail_budget: int = 0  # tlru: how many tokens at a conversation's end go first
+    write_policy: str | None = None  # None: no host tier
+    buffer_only: bool = False
+    swa_host_pool: bool = False
+
+    @property
+    def components(self) -> tuple[str, ...]:
+        return (FULL,) + (SWA,) * bool(self.window) + (MAMBA,) * bool(self.state_grid)
+
+    @property
+    def write_back(self) -> bool:
+        return self.write_policy == "write_back"
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    parent: Node | None
+    namespace: Namespace
+    units: tuple[Unit, ...]
+    end: int
+    children: dict[Prefix, Node] = field(default_factory=dict)
+    device: dict[str, Slots] = field(default_factory=dict)
+    host: dict[str, Slots] = field(default_factory=dict)
+    created: int = 0
+    used: int = 0
+    hits: int = 0
+    priority: int = 0
+    reach: int = 0  # the deepest position ever cached at or below this node
+    # SWA and Mamba keep recency of their own, per tier.
+    device_used: dict[str, int] = field(default_factory=dict)
+    host_used: dict[str, int] = field(default_factory=dict)
+    cost_stamp: float = 0.0
+    backup_ack: Node | None = None  # the node whose ack ends the copy that covers this one
+    load_anchor: Node | None = None  # likewise for a load-back, under write_back
+    awaits_demotion: bool = False
+
+    @property
+    def start(self) -> int:
+        return self.end - len(self.units)
+
+    def slots(self, tier: str) -> dict[str, Slots]:
+        return self.device if tier == DEVICE else self.host
+
+    def upward(self) -> Iterator[Node]:
+        """This node and its ancestors, without the root."""
+        node = self
+        while node.parent is not None:
+            yield node
+            node = node.parent
+
+    def trailing(self, span: int) -> Iterator[Node]:
+        """The nodes that overlap the last `span` positions, deepest first."""
+        for node in self.upward():
+            if node.end <= self.end - span:
+                return
+            yield node
+
+    def below(self) -> Iterator[Node]:
+        pending = list(self.children.values())
+        while pending:
+            node = pending.pop()
+            yield node
+            pending.extend(node.children.values())
+
+    def prefix(self) -> Prefix:
+        path = reversed(list(self.upward()))
+        return Prefix(self.namespace, tuple(unit for node in path for unit in node.units))
+
+
+class Hold(NamedTuple):
+    """One holder's claim on positions [start, anchor.end) of a component. Splits leave it valid."""
+
+    anchor: Node
+    tier: str
+    component: str
+    start: int
+
+    def nodes(self) -> Iterator[Node]:
+        return self.anchor.trailing(self.anchor.end - self.start)
+
+
+# Where a policy leaves a tie, the caller says which of the tied nodes goes.
+Choose = Callable[[list[Node]], Node]
+
+
+def first(nodes: list[Node]) -> Node:
+    return nodes[0]
+
+
+@dataclass
+class Freed:
+    """Slots given back, per component. Device SWA is named by its Full slots, as allocators expect."""
+
+    device: dict[str, list[int]] = field(default_factory=dict)
+    host: dict[str, list[int]] = field(default_factory=dict)
+
+
+class Tree:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.root = Node(None, ROOT.namespace, (), 0, priority=-sys.maxsize)
+        self.holds: list[Hold] = []
+        self.clock = 0
+        self.cost_watermark = 0.0
+
+    def tick(self) -> int:
+        self.clock += 1
+        return self.clock
+
+    def nodes(self) -> Iterator[Node]:
+        return self.root.below()
+
+    def held(self, tier: str, component: str | None = None) -> set[Node]:
+        return {
+            node
+            for hold in self.holds
+            if hold.tier == tier and component in (None, hold.component)
+            for node in hold.nodes()
+        }
+
+    def child(self, node: Node, key: Prefix) -> Node | None:
+        return node.children.get(Prefix(key.namespace, key.units[node.end : node.end + self.settings.page]))
+
+    def find(self, prefix: Prefix) -> Node | None:
+        node: Node | None = self.root
+        while node is not None and node.end < len(prefix.units):
+            node = self.child(node, prefix)
+            if node is not None and node.units != prefix.units[node.start : node.end]:
+                return None
+        return node
+
+    def descend(self, key: Prefix, start: Node | None = None) -> Iterator[Node]:
+        """The cached nodes along `key`. The last is split where the key leaves it."""
+        page = self.settings.page
+        node = start or self.root
+        while (child := self.child(node, key)) is not None:
+            if child.units != key.units[child.start : child.end]:
+                pairs = zip(child.units, key.units[child.start :], strict=False)
+                shared = next((i for i, (a, b) in enumerate(pairs) if a != b), len(key.units) - child.start)
+                yield self.split(child, child.start + shared // page * page)
+                return
+            yield child
+            node = child
+
+    def add_leaf(self, parent: Node, key: Prefix, priority: int) -> Node:
+        now = self.tick()
+        leaf = Node(parent, key.namespace, key.units[parent.end :], len(key.units))
+        leaf.created, leaf.used, leaf.priority = now, now, priority
+        parent.children[self._edge(leaf)] = leaf
+        for node in leaf.upward():
+            node.reach = max(node.reach, leaf.end)
+        return leaf
+
+    def remove(self, node: Node, freed: Freed) -> None:
+        for component in reversed(self.settings.components):
+            self.drop(node, DEVICE, component, freed)
+            self.drop(node, HOST, component, freed)
+        assert node.parent is not None
+        del node.parent.children[self._edge(node)]
+
+    def split(self, node: Node, position: int) -> Node:
+        """Cut `node` at `position` and return the upper half. A Mamba state stays with the lower."""
+        assert node.parent is not None
+        length = position - node.start
+        upper = Node(node.parent, node.namespace, node.units[:length], position)
+        upper.created, upper.hits, upper.priority = node.created, node.hits, node.priority
+        upper.reach, upper.backup_ack, upper.load_anchor = node.reach, node.backup_ack, node.load_anchor
+        for lower_slots, upper_slots in ((node.device, upper.device), (node.host, upper.host)):
+            for component in lower_slots.keys() - {MAMBA}:
+                slots = lower_slots[component]
+                upper_slots[component], lower_slots[component] = slots[:length], slots[length:]
+        # A split is no use of the window, but both halves count as used for Full.
+        if SWA in node.device_used:
+            upper.device_used[SWA] = node.device_used[SWA]
+        if SWA in node.host_used and node not in self.held(HOST, SWA):
+            upper.host_used[SWA] = node.host_used[SWA]
+        upper.used = node.used = self.tick()
+        node.parent.children[self._edge(upper)] = upper
+        node.parent, node.units = upper, node.units[length:]
+        upper.children[self._edge(node)] = node
+        return upper
+
+    def place(self, node: Node, component: str, slots: Slots) -> None:
+        """Put SWA or Mamba slots on the device, as the most recently used."""
+        node.device[component] = slots
+        node.host_used.pop(component, None)
+        self.use(node, component)
+
+    def use(self, node: Node, component: str) -> None:
+        node.device_used[component] = self.tick()
+        if component == MAMBA:
+            node.cost_stamp = self.cost_watermark
+
+    def use_window(self, node: Node) -> None:
+        """Only the last window and one page more count as used; older SWA stays first to go."""
+        if self.settings.window:
+            now = self.tick()
+            for part in node.trailing(self.settings.window + self.settings.page):
+                if SWA in part.device:
+                    part.device_used[SWA] = now
+
+    def drop(self, node: Node, tier: str, component: str, freed: Freed) -> None:
+        slots = node.slots(tier).pop(component, None)
+        if slots is None:
+            return
+        if tier == HOST:
+            freed.host.setdefault(component, []).extend(slots)
+            node.host_used.pop(component, None)
+        else:
+            freed.device.setdefault(component, []).extend(node.device[FULL] if component == SWA else slots)
+            node.device_used.pop(component, None)
+            self.queue_for_host_eviction(node, component)
+
+    def queue_for_host_eviction(self, node: Node, component: str) -> None:
+        """SWA and Mamba host copies age only while they are the only copy."""
+        only_copy = component in node.host and component not in node.device
+        if component != FULL and only_copy and component not in node.host_used:
+            node.host_used[component] = self.tick()
+
+    def _edge(self, node: Node) -> Prefix:
+        return Prefix(node.namespace, node.units[: self.settings.page])
