@@ -39,7 +39,9 @@ def _violation(kind: Kind, sides: Sides, check: str, field: str, subject: str, v
     return Violation(check, field, f"{sides[0]} and {sides[1]} differ on {subject}", details, kind)
 
 
-def call_difference(kind: Kind, sides: Sides, call: Call, left: dict[str, Any], right: dict[str, Any]) -> Violation | None:
+def call_difference(
+    kind: Kind, sides: Sides, call: Call, left: dict[str, Any], right: dict[str, Any]
+) -> Violation | None:
     if left == right:
         return None
     for field in left | right:
@@ -94,7 +96,9 @@ def step_differences(kind: Kind, sides: Sides, left: Observation, right: Observa
     stages_differ = None
     for one, other in pairs:
         if one.name != other.name:
-            yield _violation(kind, sides, "calls", one.name, "the next call", (describe_call(one), describe_call(other)))
+            yield _violation(
+                kind, sides, "calls", one.name, "the next call", (describe_call(one), describe_call(other))
+            )
             return
         found = call_difference(kind, sides, one, one.args, other.args)
         found = found or call_difference(kind, sides, one, one.result, other.result)

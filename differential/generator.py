@@ -12,6 +12,7 @@ from .case import Case, make_case
 from .config import RING_COMPRESSION, TIERS, Config
 
 LARGE_PAGE = 16
+GATE_CASES = 640
 
 
 def draw_config(rng: Random, tiers: tuple[str, ...] = TIERS) -> Config:
@@ -32,7 +33,9 @@ def draw_config(rng: Random, tiers: tuple[str, ...] = TIERS) -> Config:
         "drain_first": rng.choice(["full"] + ["swa"] * has_window + ["mamba"] * has_state),
     }
     if options["policy"] in ("slru", "tlru"):
-        options["policy_threshold"] = rng.choice([1, 2, 3] if options["policy"] == "slru" else [page, 2 * page, 4 * page])
+        options["policy_threshold"] = rng.choice(
+            [1, 2, 3] if options["policy"] == "slru" else [page, 2 * page, 4 * page]
+        )
     if has_window:
         options |= {
             "window": max(1, rng.choice([page - 1, page, page + 1, 2 * page - 1, 2 * page, 2 * page + 1, 3 * page])),
@@ -325,7 +328,9 @@ class Workload:
             stages = [ops.Work("query"), ops.Poll(), ops.Work("read"), ops.Work("sync"), ops.Poll(), ops.Settle()]
             cut = rng.randint(0, len(stages))
             self.script += stages[:cut]
-            rng.choice([self.abort, self.wait, self.break_storage, self.evict, lambda: self._run(self._prompt(prompt.key))])()
+            rng.choice(
+                [self.abort, self.wait, self.break_storage, self.evict, lambda: self._run(self._prompt(prompt.key))]
+            )()
             self.script += stages[cut : rng.randint(cut, len(stages))]
         self._run(prompt)
 

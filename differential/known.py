@@ -1,8 +1,10 @@
 """Faults that a release already has. They are reported, and do not fail the gate."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Literal
+
+from msgspec import structs
 
 from radixspec.invariants.violation import Kind, Violation
 
@@ -43,5 +45,6 @@ class KnownFile(Record, frozen=True):
     findings: tuple[Known, ...]
 
 
-def load_known(path: Path = BUNDLED) -> Sequence[Known]:
-    return read_versioned(path, KnownFile, "known-findings file", FORMAT).findings
+def load_known(path: Path = BUNDLED) -> list[Known]:
+    entries = read_versioned(path, KnownFile, "known-findings file", FORMAT).findings
+    return [structs.replace(entry, case=str(path.parent / entry.case)) for entry in entries]

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from radixspec.invariants.judge import Judge
-from radixspec.invariants.observation import Observation
-from radixspec.invariants.situations import situations
+from radixspec.invariants.observation import Observation, flatten
+from radixspec.invariants.situations import situations, situations_in
 from radixspec.invariants.violation import Violation
 
 from .adapter.deployment import Deployment, deployed
@@ -22,6 +22,14 @@ from .operations import ENDING, Op
 from .outcome import Failure, Outcome
 from .remarks import remark
 from .shadow import Shadow
+
+
+# Told which step a core is about to take, so that a hang or a crash can be placed.
+Starting = Callable[[int, str], None]
+
+
+def _unwatched(step: int, core: str) -> None:
+    pass
 
 
 class Examiner:
@@ -54,8 +62,8 @@ class Subject:
 
 
 class Lockstep:
-    def __init__(self, config: Config, known: Sequence[Known], explain: bool = False) -> None:
-        self.config, self.known, self.explain = config, known, explain
+    def __init__(self, config: Config, known: Sequence[Known], explain: bool, starting: Starting) -> None:
+        self.config, self.known, self.explain, self.starting = config, known, explain, starting
         self.subjects: list[Subject] = []
         self.outcome = Outcome(situations=Counter())
         self.index = 0
@@ -64,6 +72,7 @@ class Lockstep:
         self.over = False
 
     def start(self, core: str, start: Callable[[str], Deployment]) -> None:
+        self.starting(0, core)
         try:
             self.subjects.append(Subject(core, start(core)))
         except Exception as error:
@@ -74,9 +83,12 @@ class Lockstep:
         self.reached = set()
         seen: list[list[Observation]] = []
         for subject in self.subjects:
+            self.starting(self.index, subject.core)
             try:
                 seen.append(subject.deployment.step(op))
             except Exception as error:
+                calls = flatten(subject.deployment.ranks[0].log.take())
+                self.reached = set(situations_in(call for call in calls if call.result))
                 self._crashed(error, subject.core)
                 return
         found = [
@@ -95,7 +107,9 @@ class Lockstep:
             self.outcome.remarks.append(remark(seen[0][0]))
         self.index += 1
 
-    def _examine(self, subject: Subject, ranks: list[Observation], first: list[Observation], operation: str) -> list[Violation]:
+    def _examine(
+        self, subject: Subject, ranks: list[Observation], first: list[Observation], operation: str
+    ) -> list[Violation]:
         if not subject.examiners:
             same = ranks == first and all(a.complaint == b.complaint for a, b in zip(ranks, first, strict=True))
             if subject is not self.subjects[0] and same:
@@ -142,10 +156,15 @@ def _decisions(seen: Observation) -> Observation:
 
 @contextmanager
 def lockstep(
-    config: Config, cores: Sequence[str], device: str, known: Sequence[Known], explain: bool = False
+    config: Config,
+    cores: Sequence[str],
+    device: str = "cpu",
+    known: Sequence[Known] = (),
+    explain: bool = False,
+    starting: Starting = _unwatched,
 ) -> Iterator[Lockstep]:
     with deployed(config, device) as start:
-        runner = Lockstep(config, known, explain)
+        runner = Lockstep(config, known, explain, starting)
         for core in cores:
             runner.start(core, start)
         yield runner
@@ -157,13 +176,11 @@ def run_case(
     device: str = "cpu",
     known: Sequence[Known] = (),
     explain: bool = False,
-    before_step: Callable[[int], None] = lambda index: None,
+    starting: Starting = _unwatched,
 ) -> Outcome:
-    before_step(0)
-    with lockstep(case.config, cores, device, known, explain) as runner:
-        for index, op in enumerate(case.ops + ENDING):
+    with lockstep(case.config, cores, device, known, explain, starting) as runner:
+        for op in case.ops + ENDING:
             if runner.over:
                 break
-            before_step(index)
             runner.step(op)
         return runner.outcome

@@ -4,6 +4,7 @@ from msgspec import Struct, field
 
 from radixspec.invariants.violation import Violation
 
+FATAL_CHECKS = ("no-hang", "no-crash")
 _SEVERITY = {"contract": 0, "parity": 1, "spec": 2}
 
 

@@ -11,7 +11,21 @@ from radixspec.invariants.violation import Violation
 from radixspec.models import backup, eviction, host_eviction, locks, storage
 from radixspec.models.insert import Insert, insert
 from radixspec.models.match import match
-from radixspec.models.tree import DEVICE, FULL, HOST, MAMBA, SWA, Choose, Freed, Hold, Node, Prefix, Settings, Slots, Tree
+from radixspec.models.tree import (
+    DEVICE,
+    FULL,
+    HOST,
+    MAMBA,
+    SWA,
+    Choose,
+    Freed,
+    Hold,
+    Node,
+    Prefix,
+    Settings,
+    Slots,
+    Tree,
+)
 
 from .differences import call_difference, describe_call, tree_difference
 
@@ -63,7 +77,9 @@ class Shadow:
 
     def snapshot(self) -> Snapshot:
         tree, state = self.tree, Snapshot()
-        full_locks = [node for hold in tree.holds if (hold.tier, hold.component) == (DEVICE, FULL) for node in hold.nodes()]
+        full_locks = [
+            node for hold in tree.holds if (hold.tier, hold.component) == (DEVICE, FULL) for node in hold.nodes()
+        ]
         nodes = list(tree.nodes())
         for node in nodes:
             slots = {(tier, name): own for tier in (DEVICE, HOST) for name, own in node.slots(tier).items()}
@@ -209,7 +225,12 @@ class Shadow:
 
     def on_insert_host(self, node: Prefix, key: Prefix, slots: Slots) -> Result:
         filled = storage.insert_host(self.tree, self._node(node), key, slots)
-        return {"already_cached": filled.already_cached, "length": len(slots), "filled": _name(filled.node), "dropped": False}
+        return {
+            "already_cached": filled.already_cached,
+            "length": len(slots),
+            "filled": _name(filled.node),
+            "dropped": False,
+        }
 
     def on_fill_host(self, node: Prefix, tail: Prefix | None, slots: dict[str, Slots]) -> Result:
         unused = {component: list(fetched) for component, fetched in slots.items()}

@@ -76,7 +76,9 @@ def _simpler_keys(case: Case) -> Iterator[Case]:
     page = case.config.page
 
     def everywhere(field: str, change: Callable[[Any], Any]) -> Case:
-        return structs.replace(case, ops=_rewritten(case.ops, lambda name, item: change(item) if name == field else item))
+        return structs.replace(
+            case, ops=_rewritten(case.ops, lambda name, item: change(item) if name == field else item)
+        )
 
     candidates = [
         everywhere("key", lambda key: ops.Key(key.tokens)),

@@ -30,7 +30,9 @@ def check(step: Step) -> Iterator[Violation]:
         shared = request.key(step.serving, request.shared + step.serving.bigram)
         yield from _differs(name, "prev_prefix_len", "contract", request.shared, view.shared)
         yield from _differs(name, "lock", "contract", shared, lock.node if lock else ROOT)
-        yield from _differs(name, "locked components", "spec", sorted(request.locked), sorted(lock.components if lock else ()))
+        yield from _differs(
+            name, "locked components", "spec", sorted(request.locked), sorted(lock.components if lock else ())
+        )
         yield from _differs(name, "SWA floor", "spec", request.floor, view.floor)
 
 
@@ -41,7 +43,9 @@ def _inserts(checkpoint: Checkpoint) -> Iterator[Violation]:
     if checkpoint.call.args["finished"] and not checkpoint.expected:
         # With no new state to publish, a finishing request may touch the prefix that it published before.
         made = [published for published in made if len(published.key.units) != checkpoint.request.shared]
-    longest = [max((p.key for p in some), key=lambda key: len(key.units), default=ROOT) for some in (checkpoint.expected, made)]
+    longest = [
+        max((p.key for p in some), key=lambda key: len(key.units), default=ROOT) for some in (checkpoint.expected, made)
+    ]
     yield from _differs(name, "key", "contract", *longest)
     lengths = [[len(published.key.units) for published in some] for some in (checkpoint.expected, made)]
     if lengths[0] != lengths[1]:

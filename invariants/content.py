@@ -6,7 +6,7 @@ from radixspec.models.tree import DEVICE, FULL, MAMBA, SWA, Prefix
 
 from .history import Step
 from .observation import Content, Pool, PoolView, describe
-from .stamps import BLANK, POISON, stamps, stamps_of
+from .stamps import BLANK, POISON, stamps_of
 from .violation import LABELS, Violation, pool_label
 
 CHECK = "content"
@@ -54,18 +54,16 @@ def _whose(step: Step, stamp: int) -> str:
         if source in (BLANK, POISON):
             return "bytes that were never written" if source == BLANK else "the poison of a freed slot"
         if source in step.writers:
-            request, position = step.writers[source]
-            prefix = Prefix(request.namespace, request.tokens[: position + 1])
-            return f"position {position} of {describe(prefix)}{note}"
+            text, position = step.writers[source]
+            return f"position {position} of {describe(text.cut(position + 1))}{note}"
     return "a mix of bytes that no request wrote"
 
 
 def _reads(step: Step) -> Iterator[Violation]:
     for call in step.named("forward"):
         name, start = call.args["request"], call.args["start"]
-        request = step.requests[name]
+        prefix = step.requests[name].text(step.serving)
         for component, slots in call.result["slots"].items():
-            prefix = Prefix(request.namespace, request.tokens)
             yield from _compare(step, (DEVICE, component), name, prefix, start, slots, call.result["seen"][component])
 
 
@@ -83,13 +81,13 @@ def _requests(step: Step) -> Iterator[Violation]:
     for name, view in state.requests.items():
         if not view.row:
             continue
-        request = step.requests[name]
+        prefix = step.requests[name].text(step.serving)
         slots = {FULL: view.row, MAMBA: view.states[:1]}
         if state.mapping and all(0 <= slot < len(state.mapping) for slot in view.row):
             slots[SWA] = tuple(state.mapping[slot] for slot in view.row[-window:])
         for component, own in slots.items():
             if own:
-                pool, prefix = (DEVICE, component), Prefix(request.namespace, request.tokens)
+                pool = (DEVICE, component)
                 yield from _compare(step, pool, name, prefix, len(view.row), own, _held(state.pools[pool], own))
 
 
@@ -100,9 +98,9 @@ def _storage(step: Step) -> Iterator[Violation]:
             continue
         writers = [step.writers[stamp] for stamp in stored.stamps if stamp in step.writers]
         if writers:
-            request, last = max(writers, key=lambda writer: writer[1])
+            text, last = max(writers, key=lambda writer: writer[1])
             grain = step.after.pools[DEVICE, FULL].grain
-            own = stamps(request.namespace, request.tokens)[last + 1 - page : last + 1][grain - 1 :: grain]
+            own = stamps_of(text)[last + 1 - page : last + 1][grain - 1 :: grain]
             if not (last + 1) % page and stored.stamps == set(own[-1:] if stored.component == MAMBA else own):
                 continue
         label = LABELS[stored.component]

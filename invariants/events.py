@@ -69,6 +69,6 @@ def _facts(step: Step, page: Page | None) -> frozenset[str]:
     extra_keys = {
         request.namespace[0]
         for request in step.requests.values()
-        if request.namespace[1] == salt and request.key(step.serving, len(request.tokens)).units[: len(units)] == units
+        if request.namespace[1] == salt and request.text(step.serving).units[: len(units)] == units
     }
     return frozenset(["same page under two extra keys"] if len(extra_keys) > 1 else [])

@@ -22,7 +22,9 @@ def check(step: Step) -> Iterator[Violation]:
         freed = sum(len(call.result["freed_on_host"].get(component, ())) for call in inner)
         asked_for = [] if step.serving.tree.buffer_only else [{"component": component, "quota": count}]
         if [call.args for call in inner] != asked_for or eviction.result["evicted"] != freed:
-            yield Violation(CHECK, "host", f"evict_host did not pass on, or report, its {count} {LABELS[component]} slots")
+            yield Violation(
+                CHECK, "host", f"evict_host did not pass on, or report, its {count} {LABELS[component]} slots"
+            )
     if step.operation == "drain" and step.after.nodes:
         yield Violation(CHECK, "drain", f"{len(step.after.nodes)} nodes cannot be evicted although nobody holds them")
 

@@ -10,7 +10,7 @@ from radixspec.models.requests import Published, Request, Serving
 from radixspec.models.tree import SWA, Prefix
 
 from .observation import Call, Observation, Snapshot, flatten
-from .stamps import stamps
+from .stamps import stamps_of
 
 
 class Checkpoint(NamedTuple):
@@ -29,7 +29,7 @@ class Step:
     seen: Observation
     calls: list[Call]  # flattened
     requests: dict[str, Request]
-    writers: dict[int, tuple[Request, int]]  # by stamp: who computed it, at which position
+    writers: dict[int, tuple[Prefix, int]]  # by stamp: the text and the position that it was computed for
     checkpoints: list[Checkpoint] = field(default_factory=list)
     lookups: list[tuple[Call, Prefix]] = field(default_factory=list)  # each with the key that it should use
     operation: str = ""
@@ -46,7 +46,7 @@ class History:
     def __init__(self, serving: Serving) -> None:
         self.serving = serving
         self.requests: dict[str, Request] = {}
-        self.writers: dict[int, tuple[Request, int]] = {}
+        self.writers: dict[int, tuple[Prefix, int]] = {}
         self.latest = Snapshot()
 
     def advance(self, seen: Observation, operation: str) -> Step:
@@ -77,10 +77,10 @@ class History:
                 request.swa_branch = call.result.get("storage_branch", request.swa_branch)
             case "forward":
                 request.computed, request.tracked = args["end"], args["tracked"] or request.tracked
-                own = stamps(request.namespace, request.tokens)
-                self.writers.update((own[at], (request, at)) for at in range(args["start"], args["end"]))
-            case "output":
-                request.tokens += (args["token"],)
+                request.tokens += args["output"]
+                text = request.text(self.serving)
+                own = stamps_of(text)
+                self.writers.update((own[at], (text, at)) for at in range(args["start"], args["end"]))
             case "checkpoint":
                 held = SWA in request.locked
                 # A checkpoint is optional: it is skipped when no slot can be had for the state.
@@ -88,4 +88,6 @@ class History:
                 expected = requests.checkpoint(self.serving, request, args["finished"], bool(had_slot))
                 step.checkpoints.append(Checkpoint(call, request, expected, held))
             case "retract":
-                self.requests[name] = Request(request.namespace, request.tokens, request.prompt_length, request.priority)
+                self.requests[name] = Request(
+                    request.namespace, request.tokens, request.prompt_length, request.priority
+                )

@@ -65,7 +65,9 @@ def _one_owner_each(state: Snapshot, pool: Pool, view: PoolView) -> Iterator[Vio
             summary = f"{_owner(owners[page])} holds {label} {unit} {page}, which is not in the pool"
             yield Violation(CHECK, f"{label} outside the pool", summary)
     elif len(owners) < len(claims):
-        page, first = next((page, owner) for page, owner in claims if view.free.count(page) > 1 or owners[page] != owner)
+        page, first = next(
+            (page, owner) for page, owner in claims if view.free.count(page) > 1 or owners[page] != owner
+        )
         if owners[page] == FREE:
             yield Violation(CHECK, f"{label} freed twice", f"{label} {unit} {page} was freed twice")
         else:
@@ -75,7 +77,9 @@ def _one_owner_each(state: Snapshot, pool: Pool, view: PoolView) -> Iterator[Vio
         page = min(set(view.pages) - owners.keys())
         yield Violation(CHECK, f"{label} leaked", f"{label} {unit} {page} leaked: it is not free, and nobody holds it")
     elif reused := [slot for slot in view.arriving if owners.get(slot // size) == FREE]:
-        yield Violation(CHECK, f"{label} freed under a copy", f"{label} slot {reused[0]} is free while a copy writes it")
+        yield Violation(
+            CHECK, f"{label} freed under a copy", f"{label} slot {reused[0]} is free while a copy writes it"
+        )
     elif view.available != len(view.free) * size:
         summary = f"the {label} allocator reports {view.available} free slots and has {len(view.free) * size}"
         yield Violation(CHECK, f"{label} miscounted", summary)
@@ -105,5 +109,3 @@ def _mapping_agrees(state: Snapshot) -> Iterator[Violation]:
     size = full_pool.page
     if stale := [page for page in full_pool.free if any(state.mapping[page * size : (page + 1) * size])]:
         yield Violation(CHECK, "mapping of a free slot", f"free Full slot {stale[0] * size} still maps to an SWA slot")
-
-

@@ -1,6 +1,6 @@
 """The hard situations that a step was in. They show what the generator reaches, and narrow known findings."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from radixspec.models.tree import DEVICE, FULL, HOST, MAMBA, SWA
 
@@ -42,7 +42,10 @@ _IN_CALLS: dict[str, dict[str, Callable[[Call], object]]] = {
     "retract": {"request retracted": bool},
     "commit_load": {"load-back": bool, "load-back of a state": lambda call: MAMBA in call.args["slots"]},
     "queue_demotion": {"write-back": bool},
-    "drop_subtree": {"no host room for a victim": bool},
+    "drop_subtree": {
+        "no host room for a victim": bool,
+        "victim cannot be dropped": lambda call: not call.result["dropped"],
+    },
     "insert_host": {"nodes filled from storage": lambda call: call.args["slots"]},
     "fill_host": {"window filled from storage": lambda call: SWA in call.args["slots"]},
     "prefetch_progress": {"admission waits for a prefetch": lambda call: not call.result["done"]},
@@ -51,8 +54,9 @@ _IN_CALLS: dict[str, dict[str, Callable[[Call], object]]] = {
 }
 _SPLITS: dict[str, Callable[[Step, NodeView], object]] = {
     "split under a lock": lambda step, node: node.full_locks,
-    "split under a pending backup": lambda step, node: (HOST, FULL) in node.slots
-    and node.slots[HOST, FULL][0] in step.before.pools[HOST, FULL].arriving,
+    "split under a pending backup": lambda step, node: (
+        (HOST, FULL) in node.slots and node.slots[HOST, FULL][0] in step.before.pools[HOST, FULL].arriving
+    ),
     "split of a host-only node": lambda step, node: (DEVICE, FULL) not in node.slots,
 }
 _IN_STEPS: dict[str, Callable[[Step], object]] = {
@@ -62,9 +66,15 @@ _IN_STEPS: dict[str, Callable[[Step], object]] = {
 SITUATIONS = (*(name for group in _IN_CALLS.values() for name in group), *_SPLITS, *_IN_STEPS)
 
 
+def situations_in(calls: Iterable[Call]) -> Iterator[str]:
+    for call in calls:
+        for name, test in _IN_CALLS.get(call.name, {}).items():
+            if test(call):
+                yield name
+
+
 def situations(step: Step) -> Iterator[str]:
-    for call in step.calls:
-        yield from (name for name, test in _IN_CALLS.get(call.name, {}).items() if test(call))
+    yield from situations_in(step.calls)
     for prefix, node in step.before.nodes.items():
         if step.after.nodes.get(prefix, node).length < node.length:
             yield from (name for name, test in _SPLITS.items() if test(step, node))

@@ -43,12 +43,20 @@ class StorageDuties:
         for call in step.named("commit_backup"):
             end = len(call.args["node"].units)
             for component, slots in call.args["slots"].items():
-                self.owed.append((call.args["node"], component, {end - 1} if component != FULL else set(range(end - len(slots), end))))
+                self.owed.append(
+                    (
+                        call.args["node"],
+                        component,
+                        {end - 1} if component != FULL else set(range(end - len(slots), end)),
+                    )
+                )
         if settings.buffer_only:
             # A queued write is dropped if its node is evicted or split first, so only undisturbed ones are owed.
             if step.before.nodes != step.after.nodes or step.named("reset"):
                 self.owed.clear()
-            for insert in step.named("insert")[-1:] if not step.before.pending and len(step.named("insert")) == 1 else ():
+            for insert in (
+                step.named("insert")[-1:] if not step.before.pending and len(step.named("insert")) == 1 else ()
+            ):
                 self.owed += [(node, FULL, {len(node.units) - 1}) for node in insert.result["backups"]]
         if step.after.pending:
             return
@@ -75,7 +83,9 @@ class StorageDuties:
                 lookup = step.lookups[0][0]
                 found = next(call for call in lookup.inner if call.name == "match")
                 if step.serving.tree.buffer_only or len(found.result["best"].units) < length:
-                    summary = f"request {name} hits {first.result['hit']} tokens of {describe(key)}; {length} are stored"
+                    summary = (
+                        f"request {name} hits {first.result['hit']} tokens of {describe(key)}; {length} are stored"
+                    )
                     yield Violation(CHECK, "not restored", summary)
 
     def _owed_to_arrival(self, step: Step) -> tuple[str, Prefix, int] | None:

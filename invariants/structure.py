@@ -22,7 +22,9 @@ def check(step: Step) -> Iterator[Violation]:
     if complaint := step.seen.complaint:
         lines = complaint.splitlines()
         # One entry per kind of complaint, so that a known one cannot hide another.
-        kinds = {re.sub(r"\[[^]]*\d\)?\]|\{.*?\}|-?\d+", "#", line.strip()): line.strip() for line in lines[1:] or lines}
+        kinds = {
+            re.sub(r"\[[^]]*\d\)?\]|\{.*?\}|-?\d+", "#", line.strip()): line.strip() for line in lines[1:] or lines
+        }
         for kind, line in kinds.items():
             yield Violation("sanity-check", kind, f"SGLang's sanity_check fails: {line}")
 

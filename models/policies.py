@@ -38,9 +38,7 @@ def first_full_victim(tree: Tree, leaves: list[Node]) -> Node:
 
 def least_recent(nodes: list[Node], tier: str, component: str) -> Node:
     """Among nodes that were used together, the shallowest is the oldest."""
-    return min(
-        nodes, key=lambda node: ((node.device_used if tier == DEVICE else node.host_used)[component], node.end)
-    )
+    return min(nodes, key=lambda node: ((node.device_used if tier == DEVICE else node.host_used)[component], node.end))
 
 
 def state_value(node: Node) -> float:

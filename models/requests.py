@@ -42,6 +42,10 @@ class Request:
     def key(self, serving: Serving, length: int) -> Prefix:
         return key_of(self.tokens[: max(length, 0)], self.namespace, serving.tree.page, serving.bigram)
 
+    def text(self, serving: Serving) -> Prefix:
+        """Every position so far, whole pages or not."""
+        return key_of(self.tokens, self.namespace, 1, serving.bigram)
+
     def lookup_key(self, serving: Serving) -> Prefix:
         """At least the last token is computed, since its logits are needed."""
         return self.key(serving, len(self.tokens) - max(1, serving.replayed_tail))

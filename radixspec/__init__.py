@@ -1,0 +1,1 @@
+"""An executable spec and differential tests for SGLang's Unified Radix Cache."""

@@ -25,7 +25,7 @@ class Baton:
         self.groups_made = [0, 0]
         # Ranks compare a digest of node ids, so each counts its own.
         self.node_counters = [UnifiedTreeNode.counter] * 2
-        self.offer: tuple[Any, torch.Tensor] | None = None
+        self.offer: tuple[str, list[Any]] | None = None
 
     def run(self, jobs: Sequence[Callable[[], None]]) -> None:
         Baton.active = self
@@ -61,22 +61,31 @@ class Baton:
         self.groups_made[self.rank] += 1
         return f"group {self.groups_made[self.rank]}"
 
-    def all_reduce(self, tensor: torch.Tensor, op: Any, group: str) -> None:
-        rank, collective = self.rank, f"{op.name} of {tensor.numel()} values in {group}"
+    def exchange(self, collective: str, value: Any) -> list[Any]:
+        """Both ranks' values, by rank, once both have entered the same collective."""
+        rank = self.rank
         if self.offer is None:
-            offer = self.offer = (collective, tensor)
+            offer = self.offer = (collective, [value, value])
             if not self.finished[1 - rank]:
                 self._pass(rank)
                 self._take(rank)
             if self.offer is offer:
                 raise RanksDisagree(f"rank {rank} waits in a collective ({collective}) that the other never enters")
-            return
-        other_collective, other = self.offer
-        if other_collective != collective:
-            raise RanksDisagree(f"rank {rank} enters {collective} while the other is in {other_collective}")
-        reduce = {"MIN": torch.minimum, "MAX": torch.maximum, "SUM": torch.add}[op.name]
-        other.copy_(tensor.copy_(reduce(tensor, other)))
-        self.offer = None
+            return offer[1]
+        (entered, values), self.offer = self.offer, None
+        if entered != collective:
+            raise RanksDisagree(f"rank {rank} enters {collective} while the other is in {entered}")
+        values[rank] = value
+        return values
+
+
+def _all_reduce(tensor: torch.Tensor, op: Any, group: str) -> None:
+    values = Baton.active.exchange(f"{op.name} of {tensor.numel()} values in {group}", tensor.clone())
+    tensor.copy_({"MIN": torch.minimum, "MAX": torch.maximum, "SUM": torch.add}[op.name](*values))
+
+
+def _all_gather_object(gathered: list[Any], value: Any, group: str) -> None:
+    gathered[:] = Baton.active.exchange(f"a gather in {group}", value)
 
 
 @contextmanager
@@ -86,7 +95,8 @@ def two_ranks() -> Iterator[None]:
             torch.distributed,
             get_world_size=lambda group=None: 2,
             get_process_group_ranks=lambda group: [0, 1],
-            all_reduce=lambda tensor, op, group: Baton.active.all_reduce(tensor, op, group),
+            all_reduce=_all_reduce,
+            all_gather_object=_all_gather_object,
         )
         undo.enter_context(collectives)
         new_group = patch.object(parallel_state, "create_custom_parallel_group", lambda **_: Baton.active.new_group())

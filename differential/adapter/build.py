@@ -205,7 +205,9 @@ def _pool(config: Config, device: str, rows: Any) -> Any:
     }
     stage = {"layer_num": LAYERS_PER_POOL, "start_layer": layers[FULL][0], "end_layer": layers[FULL][-1] + 1}
     if config.attention == "mla":
-        return MLATokenToKVPool(**common, **stage, kv_lora_rank=head_dim - head_dim // 2, qk_rope_head_dim=head_dim // 2)
+        return MLATokenToKVPool(
+            **common, **stage, kv_lora_rank=head_dim - head_dim // 2, qk_rope_head_dim=head_dim // 2
+        )
     common |= {"head_num": config.heads, "head_dim": head_dim}
     if config.window:
         return SWAKVPool(

@@ -24,7 +24,9 @@ def as_violation(error: Exception) -> Violation:
     theirs = [frame for frame in frames if Path(frame.filename).is_relative_to(_SGLANG)]
     ours = [frame for frame in frames if Path(frame.filename).is_relative_to(_ADAPTER)]
     # The recorder passes SGLang's calls on, so an error at that line is SGLang's own.
-    last_word = [frame for frame in frames if frame in theirs or (frame in ours and "call(*args" not in (frame.line or ""))]
+    last_word = [
+        frame for frame in frames if frame in theirs or (frame in ours and "call(*args" not in (frame.line or ""))
+    ]
     message = f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:160]}"
     if last_word and last_word[-1] in ours and isinstance(error, _SIGNS_OF_A_CHANGED_API):
         frame = last_word[-1]

@@ -11,8 +11,8 @@ from sglang.srt.mem_cache.kv.decl import STATE_PART
 from sglang.srt.mem_cache.memory_pool import KVWriteLoc
 
 from radixspec.invariants.observation import Pool
-from radixspec.invariants.stamps import stamps
-from radixspec.models.tree import DEVICE, FULL, MAMBA, SWA
+from radixspec.invariants.stamps import stamps_of
+from radixspec.models.tree import DEVICE, FULL, MAMBA, SWA, key_of
 
 from . import memory
 from .build import LAYERS_PER_POOL, Stack, layers_of
@@ -25,8 +25,10 @@ class Model:
         self.layers = layers_of(stack.config)
         self.lanes = {component: lanes[DEVICE, component] for component in self.layers}
 
-    def forward(self, batch: Any, starts: Sequence[int], tracked: Sequence[int | None]) -> None:
-        """Compute each request from its start. `tracked` gives the length of a state to save on the way."""
+    def forward(
+        self, batch: Any, starts: Sequence[int], tracked: Sequence[int | None], outputs: Sequence[tuple[int, ...]]
+    ) -> None:
+        """Compute each request from its start, and emit its output. A tracked length saves a state on the way."""
         stack = self.stack
         if stack.config.write_policy:
             stack.cache.cache_controller.layer_done_counter.set_consumer(batch.hicache_consumer_index)
@@ -43,7 +45,9 @@ class Model:
             slots = {FULL: row}
             if SWA in self.lanes:
                 slots[SWA] = [mapping[slot] for slot in row[max(start - (stack.config.window or 0), 0) :]]
-            own = stamps((request.extra_key, request.cache_salt), (*request.origin_input_ids, *request.output_ids))
+            request.output_ids.extend(outputs[index])
+            tokens, namespace = request.origin_input_ids + request.output_ids, (request.extra_key, request.cache_salt)
+            own = stamps_of(key_of(tokens, namespace, 1, stack.config.eagle))
             written += own[start:end]
             if MAMBA in self.lanes:
                 slots[MAMBA] = stack.rows.get_mamba_indices(batch.req_pool_indices[index : index + 1]).tolist()
@@ -54,9 +58,9 @@ class Model:
                 component: [content[component][slot // self.lanes[component].grain] for slot in read]
                 for component, read in slots.items()
             }
-            self.log.note("forward", request=request.rid, start=start, end=end, tracked=tracked[index]).result.update(
-                slots=slots, seen=seen
-            )
+            self.log.note(
+                "forward", request=request.rid, start=start, end=end, tracked=tracked[index], output=outputs[index]
+            ).result = {"slots": slots, "seen": seen}
         self._write_kv(batch.out_cache_loc, written)
         if states:
             self.lanes[MAMBA].write(list(states), list(states.values()))

@@ -88,7 +88,9 @@ def lanes_of(stack: Stack) -> dict[Pool, Lanes]:
         if config.write_policy:
             tiers[HOST] = _host_buffers(stack, component)
         for tier, buffers in tiers.items():
-            aliases = [buffer.view(len(buffer), -1).view(torch.int64).view(len(buffer), -1, words) for buffer in buffers]
+            aliases = [
+                buffer.view(len(buffer), -1).view(torch.int64).view(len(buffer), -1, words) for buffer in buffers
+            ]
             grain = RING_COMPRESSION if config.ring else 1
             lanes[tier, component] = Lanes(names, aliases, tags.to(aliases[0].device), grain)
     return lanes

@@ -120,7 +120,9 @@ class Rank:
     def evict(self, asked: dict[str, int]) -> bool:
         windows = {SWA: asked.get(SWA, 0)} if self.config.window else {}
         states = asked.get(MAMBA, 0) if self.config.mamba else 0
-        result = self.cache.evict(EvictParams(num_tokens=asked.get(FULL, 0), window_num_tokens=windows, mamba_num=states))
+        result = self.cache.evict(
+            EvictParams(num_tokens=asked.get(FULL, 0), window_num_tokens=windows, mamba_num=states)
+        )
         return any(_evicted(result).values())
 
     def evict_host(self, component: str, count: int) -> int:

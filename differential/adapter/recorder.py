@@ -160,7 +160,9 @@ class Recorder:
                 "state_existed": result.mamba_exist,
             }
             self.insert.extra = {
-                field: value for field, value in vars(result).items() if field not in ("last_device_node", "cache_actions")
+                field: value
+                for field, value in vars(result).items()
+                if field not in ("last_device_node", "cache_actions")
             }
 
     def on_end_insert(self, actions: list[Any]) -> None:
@@ -234,7 +236,9 @@ class Recorder:
         }
 
     def on_finish_swa_state_eviction(self, result: Any, node: int) -> None:
-        self.log.note("finish_inner", node=self.name(node)).result = _evicted(result) | {"progress": result.made_progress}
+        self.log.note("finish_inner", node=self.name(node)).result = _evicted(result) | {
+            "progress": result.made_progress
+        }
 
     on_finish_mamba_state_eviction = on_finish_swa_state_eviction
 
@@ -265,7 +269,9 @@ class Recorder:
         return {component: slots for component, slots in carried.items() if slots}
 
     def on_build_backup_spec(self, result: Any, node: int) -> None:
-        self.log.note("plan_backup", node=self.name(node)).result = {"sources": self._carried(*result, "device_indices")}
+        self.log.note("plan_backup", node=self.name(node)).result = {
+            "sources": self._carried(*result, "device_indices")
+        }
 
     def on_commit_backup(self, _: None, node: int, full: Any, transfers: Any) -> None:
         self.log.note("commit_backup", node=self.name(node), slots=self._carried(full, transfers, "host_indices"))
@@ -309,7 +315,9 @@ class Recorder:
             if isinstance(action, cache_action.FreeComponentHostSlot):
                 unused.setdefault(action.component_type, []).extend(action.host_indices)
         slots = self._carried(None, transfers, "host_indices")
-        call = self.log.note("fill_host", node=self.name(anchor), tail=None if tail is None else self.name(tail), slots=slots)
+        call = self.log.note(
+            "fill_host", node=self.name(anchor), tail=None if tail is None else self.name(tail), slots=slots
+        )
         call.result = {"freed_on_host": _by_component(unused, _joined)}
 
     def on_attach_swa_window(self, _: Any, key: Any, start: int, end: int, slots: Any, kind: Any) -> None:

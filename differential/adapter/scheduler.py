@@ -136,14 +136,14 @@ class Scheduler:
         batch.prepare_for_extend()
         masks = batch.mamba_prefill_track_mask_cpu or [False] * len(requests)
         tracked = [r.kv.mamba_last_track_seqlen if mask else None for r, mask in zip(requests, masks, strict=True)]
-        self.model.forward(batch, batch.prefix_lens, tracked)
+        outputs = [() if request is self.chunked else (self.prompts[request.rid].first_output,) for request in requests]
+        self.model.forward(batch, batch.prefix_lens, tracked, outputs)
 
         complete = [request for request in requests if request is not self.chunked]
         going_on = [request for request in complete if not self.prompts[request.rid].ends_at_prefill]
         self.stack.allocator.free_group_begin()
         with self.cache.lease_checkpoint_state_slots(going_on):
             for request in complete:
-                self._emit(request, self.prompts[request.rid].first_output)
                 self.running[request.rid] = request
                 self._checkpoint(request, finished=request not in going_on)
         self.stack.allocator.free_group_end()
@@ -169,9 +169,8 @@ class Scheduler:
         batch.prepare_for_decode()
         masks = batch.mamba_track_mask_cpu or [False] * len(starts)
         tracked = [start + 1 if mask else None for start, mask in zip(starts, masks, strict=True)]
-        self.model.forward(batch, starts, tracked)
+        self.model.forward(batch, starts, tracked, [(token,)] * len(starts))
         for request, length in zip(batch.reqs, tracked, strict=True):
-            self._emit(request, token)
             if length:
                 saved_in = request.kv.mamba_next_track_idx
                 following = self.stack.rows.get_mamba_ping_pong_other_idx(saved_in)
@@ -258,10 +257,6 @@ class Scheduler:
             return True
         needed = sum(self.stack.allocator.state.pending_request_slots(self.stack.rows, request) for request in batch)
         return bool(self._states_within_reach() > needed)
-
-    def _emit(self, request: Any, token: int) -> None:
-        request.output_ids.append(token)
-        self.log.note("output", request=request.rid, token=token)
 
     def _batch(self, requests: list[Any]) -> Any:
         stack = self.stack

@@ -1,0 +1,122 @@
+"""The SGLang under test, as the command line sees it: a server process. Nothing here imports SGLang."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+import radixspec
+
+from .errors import CannotCheck
+from .messages import Answer, Invoke, Order, Ready, Refused, Reply, Returned, Setup, Task
+
+T = TypeVar("T", bound=Task)
+_BOOT = "import sys; from radixspec.differential.server import main; main(int(sys.argv[1]))"
+QUEUED_PER_JOB = 4
+
+
+def find_sglang(folder: Path) -> Path:
+    """The folder to import from: the one given, a checkout's python/, or the parent of the package itself."""
+    folder = folder.absolute()
+    for candidate in (folder, folder / "python", *([folder.parent] if folder.name == "sglang" else [])):
+        if (candidate / "sglang" / "srt").is_dir():
+            return candidate
+    raise CannotCheck(f"{folder} holds no sglang package. Give --sglang a checkout, or a folder that holds sglang/.")
+
+
+class Target:
+    def __init__(self, setup: Setup, connection: Connection, log: Path) -> None:
+        self.setup, self.connection, self.log = setup, connection, log
+        self.numbers = itertools.count()
+        self.answers: dict[int, Reply] = {}
+        connection.send_bytes(msgspec.json.encode(setup))
+        greeting = self._receive(Ready | Refused)
+        if isinstance(greeting, Refused):
+            raise CannotCheck(greeting.reason)
+        self.about: Ready = greeting
+
+    def submit(self, task: Task) -> int:
+        number = next(self.numbers)
+        self.connection.send_bytes(msgspec.json.encode(Order(number, task)))
+        return number
+
+    def reply_to(self, number: int) -> Reply:
+        while number not in self.answers:
+            answer = self._receive(Answer)
+            self.answers[answer.number] = answer.reply
+        return self.answers.pop(number)
+
+    def perform(self, task: Task) -> Any:
+        reply = self.reply_to(self.submit(task))
+        if isinstance(reply, Refused):
+            raise CannotCheck(reply.reason)
+        return reply
+
+    def invoke(self, function: str, /, **arguments: Any) -> Any:
+        reply: Returned = self.perform(Invoke(function, arguments))
+        return reply.value
+
+    def perform_all(self, tasks: Iterable[T]) -> Iterator[tuple[T, Reply]]:
+        """Replies come in the order of the tasks, so nothing depends on the number of jobs."""
+        sent: deque[tuple[T, int]] = deque()
+        for task in tasks:
+            sent.append((task, self.submit(task)))
+            if len(sent) >= QUEUED_PER_JOB * self.setup.jobs:
+                oldest, number = sent.popleft()
+                yield oldest, self.reply_to(number)
+        for task, number in sent:
+            yield task, self.reply_to(number)
+
+    def _receive(self, kind: Any) -> Any:
+        try:
+            return msgspec.json.decode(self.connection.recv_bytes(), type=kind)
+        except (EOFError, ConnectionError):
+            tail = "\n".join(self.log.read_text(encoding="utf-8", errors="replace").splitlines()[-8:])
+            raise CannotCheck(
+                f"the process that loads SGLang died. See that SGLang imports. It said:\n{tail}"
+            ) from None
+
+
+@contextmanager
+def started(setup: Setup) -> Iterator[Target]:
+    """Everything temporary lives in one folder, which goes when the server does, however that ends."""
+    with tempfile.TemporaryDirectory(prefix="radixspec-") as scratch:
+        folder, log = Path(scratch), Path(scratch) / "server.log"
+        # A folder that holds only this package, so that the server needs no install and sees nothing else of ours.
+        (folder / "path").mkdir()
+        (folder / "path" / "radixspec").symlink_to(Path(radixspec.__file__).parent)
+        environment = os.environ | {
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(folder / "path"), os.environ.get("PYTHONPATH")])),
+            "PYTHONDONTWRITEBYTECODE": "1",
+            "PYTHONHASHSEED": "0",
+            "TMPDIR": scratch,
+            "OMP_NUM_THREADS": "1",
+            "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")]),  # for ninja
+        }
+        if setup.device == "cpu":
+            environment["CUDA_VISIBLE_DEVICES"] = ""
+        ours, theirs = socket.socketpair()
+        with log.open("wb") as output, theirs:
+            server = subprocess.Popen(
+                [sys.executable, "-P", "-c", _BOOT, str(theirs.fileno())],
+                env=environment, pass_fds=[theirs.fileno()], start_new_session=True,
+                stdin=subprocess.DEVNULL, stdout=output, stderr=output,
+            )  # fmt: skip
+        try:
+            with Connection(ours.detach()) as connection:
+                yield Target(setup, connection, log)
+        finally:
+            os.killpg(server.pid, 9)
+            server.wait()

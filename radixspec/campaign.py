@@ -1,0 +1,128 @@
+"""Runs cases on a target, and turns their failures into a few shrunk findings."""
+
+from __future__ import annotations
+
+import hashlib
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from radixspec.differential.case import Case, load_case, save_case
+from radixspec.differential.known import Known
+from radixspec.differential.messages import Ran, Refused, Run, Shrink
+from radixspec.differential.outcome import FATAL_CHECKS, Failure, Outcome
+from radixspec.differential.target import Target
+
+from .report import Finding, Report
+
+MOST_FINDINGS = 8  # one bad change can break everything in many ways; past this they are only counted
+MOST_ERRORS = 25
+MOST_DEATHS = 5  # each hang costs seconds
+
+
+@dataclass
+class Cause:
+    finding: Finding
+    signatures: set[str]  # everything that its smallest case shows
+
+
+class Campaign:
+    def __init__(self, target: Target, report: Report, out: Path, announce: Callable[[], None]) -> None:
+        self.target, self.report, self.out, self.announce = target, report, out, announce
+        self.known = {entry.id: entry for entry in target.setup.known}
+        self.known_seen: dict[str, Finding] = {}
+        self.causes: list[Cause] = []
+        self.deaths = 0
+        self.refusals = 0
+
+    def run(self, cases: Iterable[Case], stop: Callable[[], bool] = lambda: False, saved: bool = False) -> None:
+        for task, reply in self.target.perform_all(Run(case) for case in cases):
+            if isinstance(reply, Refused):
+                self.refusals += 1
+                if reply.reason not in self.report.errors:
+                    self.report.errors.append(reply.reason)
+            elif isinstance(reply, Ran):
+                self._take(task.case, reply.outcome, saved)
+            self.announce()
+            if stop() or self.refusals >= MOST_ERRORS:
+                return
+
+    def replay(self, path: Path, case: Case) -> None:
+        outcome: Outcome = self.target.perform(Run(case, explain=True)).outcome
+        self._count(outcome)
+        known = [failure for failure in outcome.failures if failure.known]
+        for failure in filter(None, [outcome.worst(), *known]):
+            reason = self.known[failure.known].reason if failure.known else ""
+            self.report.findings.append(Finding(failure, case, path, remarks=outcome.remarks, reason=reason))
+
+    def _count(self, outcome: Outcome) -> None:
+        self.report.cases += 1
+        self.report.steps += outcome.steps
+        self.report.situations.update(outcome.situations)
+
+    def _take(self, case: Case, outcome: Outcome, saved: bool) -> None:
+        self._count(outcome)
+        for failure in outcome.failures:
+            if failure.known:
+                self._take_known(self.known[failure.known], failure, saved)
+        if (failure := outcome.worst()) is None:
+            return
+        self.deaths += failure.violation.check in FATAL_CHECKS
+        signatures = {each.signature for each in outcome.new}
+        related = next((cause for cause in self.causes if cause.signatures & signatures), None)
+        # A broken contract is worth more than the spec mismatch that foretold it, so it takes its place.
+        outranks = related and failure.violation.kind == "contract" != related.finding.failure.violation.kind
+        if related and not outranks:
+            related.finding.cases += 1
+            related.signatures.add(failure.signature)
+        elif related or len(self.causes) < MOST_FINDINGS:
+            self._add(case, failure, related)
+
+    def _take_known(self, entry: Known, failure: Failure, saved: bool) -> None:
+        if entry.id not in self.known_seen:
+            path = Path(entry.case)
+            self.known_seen[entry.id] = Finding(failure, load_case(path), path, 0, reason=entry.reason, generated=False)
+            self.report.findings.append(self.known_seen[entry.id])
+        self.known_seen[entry.id].cases += 1
+        self.known_seen[entry.id].generated |= not saved
+
+    def _add(self, case: Case, failure: Failure, replaced: Cause | None) -> None:
+        # It is saved before it is shrunk, so that an interrupt loses nothing.
+        finding = Finding(failure, case, self._save(case, failure))
+        self.report.findings.append(finding)
+        started, rough = time.monotonic(), finding.path
+        cores = tuple(failure.core.split(" and "))
+        task = Shrink(case, failure.signature, cores, fatal=failure.violation.check in FATAL_CHECKS)
+        smallest: Case = self.target.perform(task).case
+        finding.shrink_seconds = time.monotonic() - started
+        outcome: Outcome = self.target.perform(Run(smallest, explain=True)).outcome
+        signatures = {failure.signature}
+        if again := outcome.find(failure.signature):
+            finding.failure, finding.case, finding.remarks = again, smallest, outcome.remarks
+            finding.path = self._save(smallest, again)
+            signatures |= {each.signature for each in outcome.new}
+            if rough != finding.path:
+                rough.unlink()
+
+        related = replaced or next((cause for cause in self.causes if cause.signatures & signatures), None)
+        if related is None:
+            self.causes.append(Cause(finding, signatures))
+            return
+        kept, dropped = (finding, related.finding) if replaced else (related.finding, finding)
+        kept.cases += dropped.cases
+        related.finding, related.signatures = kept, related.signatures | signatures
+        self.report.findings.remove(dropped)
+        if dropped.path != kept.path:
+            dropped.path.unlink()
+
+    def _save(self, case: Case, failure: Failure) -> Path:
+        violation = failure.violation
+        digest = hashlib.sha256(msgspec.json.encode(case)).hexdigest()[:8]
+        path = self.out / f"{violation.check}-{digest}.json"
+        save_case(
+            msgspec.structs.replace(case, note=f"{violation.kind} / {violation.check}: {violation.summary}"), path
+        )
+        return path

@@ -1,0 +1,79 @@
+"""Scratch copies of SGLang with faults planted in them, and the command line run as a user would."""
+
+import ast
+import importlib.util
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+INSTALLED = Path(importlib.util.find_spec("sglang").submodule_search_locations[0])
+
+
+class Edit(NamedTuple):
+    """In `function` of `file` (below sglang/srt), every `old` becomes `new`. With no `old`, `new` runs first."""
+
+    file: str
+    function: str
+    old: str
+    new: str
+
+
+def writable(copy, file):
+    """The copy is links to the installed files, except along the way to those that are changed."""
+    path = copy / "sglang" / "srt" / file
+    for step in [*reversed(path.relative_to(copy).parents[:-1]), path.relative_to(copy)]:
+        link = copy / step
+        if link.is_symlink():
+            original = link.resolve()
+            link.unlink()
+            if original.is_dir():
+                link.mkdir()
+                for entry in original.iterdir():
+                    (link / entry.name).symlink_to(entry)
+            else:
+                link.write_bytes(original.read_bytes())
+    return path
+
+
+def scratch_sglang(folder, *edits):
+    """Returns a folder for --sglang."""
+    copy = folder / "scratch"
+    copy.mkdir()
+    (copy / "sglang").symlink_to(INSTALLED)
+    for edit in edits:
+        path = writable(copy, edit.file)
+        path.write_text(_edited(path.read_text(), edit))
+    return copy
+
+
+def _edited(source, edit):
+    scope = ast.parse(source)
+    for name in edit.function.split("."):
+        scope = next(node for node in ast.walk(scope) if getattr(node, "name", None) == name and hasattr(node, "body"))
+    lines = source.splitlines(keepends=True)
+    first = scope.body[0]
+    body = "".join(lines[first.lineno - 1 : scope.end_lineno])
+    if edit.old:
+        assert edit.old in body, f"{edit.function} has no {edit.old!r}"
+        body = body.replace(edit.old, edit.new)
+    else:
+        body = "".join(" " * first.col_offset + line + "\n" for line in edit.new.splitlines()) + body
+    return "".join(lines[: first.lineno - 1]) + body + "".join(lines[scope.end_lineno :])
+
+
+def radixspec(*arguments, cwd, **options):
+    command = [sys.executable, "-m", "radixspec", *map(str, arguments)]
+    return subprocess.run(command, cwd=cwd, capture_output=True, text=True, check=False, **options)
+
+
+def report_of(*arguments, cwd, status, **options):
+    """The --json report of a command that must end with `status`."""
+    done = radixspec(*arguments, "--json", cwd=cwd, **options)
+    assert done.returncode == status, done.stdout + done.stderr
+    return json.loads(done.stdout)
+
+
+def new_findings(report):
+    return [finding for finding in report["findings"] if not finding["known"]]
