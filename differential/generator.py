@@ -6,13 +6,14 @@ from random import Random
 from typing import Any
 
 from radixspec.models.policies import FULL_RANKS
+from radixspec.models.tree import Namespace
 
 from . import operations as ops
 from .case import Case, make_case
 from .config import RING_COMPRESSION, TIERS, Config
 
 LARGE_PAGE = 16
-GATE_CASES = 640
+GATE_CASES = 540
 
 
 def draw_config(rng: Random, tiers: tuple[str, ...] = TIERS) -> Config:
@@ -39,7 +40,7 @@ def draw_config(rng: Random, tiers: tuple[str, ...] = TIERS) -> Config:
     if has_window:
         options |= {
             "window": max(1, rng.choice([page - 1, page, page + 1, 2 * page - 1, 2 * page, 2 * page + 1, 3 * page])),
-            "swa_pages": rng.choice([8, 12, 16, 32]),
+            "swa_pages": rng.choice([10, 14, 20, 32]),
             "window_interval": rng.choice([1, 1, 1, 2, 3]),
             "early_window_release": chance(0.5),
             "prefill_frees_window": chance(0.8),
@@ -47,7 +48,7 @@ def draw_config(rng: Random, tiers: tuple[str, ...] = TIERS) -> Config:
     if has_state:
         options |= {
             "mamba": "no_buffer" if page == 1 and chance(0.55) else "extra_buffer",
-            "states": rng.choice([5, 6, 8, 12, 20]),
+            "states": rng.choice([6, 8, 10, 14, 20]),
             "state_chunk": rng.choice([1, 1, 2, page]),
             "checkpoint_level": rng.choice([2, 3, 3]),
             "states_per_path": rng.choice([None, None, 1, 2, 3]),
@@ -100,18 +101,19 @@ class Workload:
             self.match: 2, self.lock: 1.2, self.unlock: 1.2, self.evict: 3, self.flush: 0.1, self.twins: 1,
         }  # fmt: skip
         if config.write_policy:
-            weights |= {self.land: 2, self.poll: 2, self.settle: 2, self.evict_host: 1.2, self.demote_and_return: 2}
+            weights |= {self.land: 2, self.poll: 2, self.settle: 2, self.evict_host: 1.2, self.demote_and_return: 3}
         if config.storage:
-            weights |= {self.work: 4, self.wait: 0.3, self.break_storage: 0.7, self.store_and_return: 2.5}
+            weights |= {self.work: 2, self.wait: 0.3, self.break_storage: 0.7, self.store_and_return: 8}
         self.moves = list(weights)
         self.weights = [
             weight * rng.choice([1, 2] if move == self.admit else [0, 0.5, 1, 1, 2]) for move, weight in weights.items()
         ]
         self.alphabet = rng.choice([2, 3, 5])
-        self.namespaces = [(None, None)]
+        self.namespaces: list[Namespace] = [(None, None)]
         if rng.random() < 0.3:
             self.namespaces += rng.sample([("a", None), ("b", None), (None, "s"), (None, "t"), ("a", "s")], 2)
-        self.longest = config.page * min(rng.choice([3, 5, 8]), config.full_pages // 2) + 1
+        smallest_pool = min(config.full_pages, config.swa_pages)
+        self.longest = config.page * min(rng.choice([3, 5, 8]), smallest_pool // 2) + 1
 
     def draw(self) -> ops.Op:
         while not self.script:
@@ -146,6 +148,14 @@ class Workload:
         tail = self._tokens(rng.choice([1, self._length(room), self._length(room)]) if head else 1 + self._length(room))
         return ops.Key(head + tail, extra_key, salt)
 
+    def _follow_up(self) -> ops.Key:
+        if not self.texts or self.rng.random() < 0.25:
+            return self._key()
+        base = max(self.rng.choices(self.texts[-6:], k=2), key=lambda key: len(key.tokens))
+        tail = self._tokens(self.rng.choice([1, 2, 1 + (self.config.window or 0)]))
+        namespace = self.rng.choice([base.namespace] * 3 + self.namespaces[1:])
+        return ops.Key(base.tokens[: 2 * self.longest] + tail, *namespace)
+
     def _prompt(self, key: ops.Key | None = None, ends: bool | None = None) -> ops.Prompt:
         self.names += 1
         priority = self.rng.randint(-1, 2) if self.config.policy == "priority" else 0
@@ -157,6 +167,11 @@ class Workload:
         self.script.append(ops.Arrive(prompt, matched))
 
     def _run(self, *prompts: ops.Prompt, chunk: int | None = None) -> None:
+        if self.config.storage and self.config.prefetch_policy != "best_effort" and self.rng.random() < 0.85:
+            # Admission waits for the storage lookup, which is usually a miss.
+            fresh = [prompt for prompt in prompts if prompt.request not in self.waiting]
+            self.script += [op for prompt in fresh for op in (ops.Arrive(prompt), ops.Work("query"))]
+            self.script += [self.rng.choice([ops.Poll(), ops.Settle()])] if fresh else []
         self.script.append(ops.Admit(prompts, chunk))
         self.mid_prefill = chunk is not None
         for prompt in prompts:
@@ -170,6 +185,13 @@ class Workload:
             if not prompt.ends_at_prefill:
                 self.running[prompt.request] = ops.Key((*key.tokens, prompt.first_output), *key.namespace)
 
+    def _is_crowded(self) -> bool:
+        config = self.config
+        pages = sum(len(key.tokens) // config.page + 2 for key in self.running.values())
+        states = (2 if config.mamba == "no_buffer" else 4) * (len(self.running) + 1) if config.mamba else 0
+        short_of_pages = pages + self.longest // config.page > min(config.full_pages, config.swa_pages)
+        return bool(self.running) and (len(self.running) >= config.rows or short_of_pages or states > config.states)
+
     def _amount(self) -> int:
         return self.rng.choice([1, 1, self.config.page + 1, 2 * self.config.page, 4 * self.config.page])
 
@@ -181,7 +203,7 @@ class Workload:
         chunk = self.config.page * rng.randint(1, 3) if rng.random() < (0.6 if self.mid_prefill else 0.25) else None
         if self.mid_prefill and rng.random() < 0.5:
             self._run(chunk=chunk)
-        elif len(self.running) >= self.config.rows and rng.random() < 0.8:
+        elif self._is_crowded() and rng.random() < 0.8:
             self.finish()
         else:
             again = [prompt for prompt in self.waiting.values() if rng.random() < 0.5][:2]
@@ -297,30 +319,32 @@ class Workload:
         else:
             self.script.append(ops.FailStorage(self.rng.choice(["read", "write"]), self.rng.randrange(4), self._rank()))
 
-    def _leave_device(self) -> None:
-        while self.running and self.rng.random() < 0.7:
+    def _leave_device(self, thoroughly: bool) -> None:
+        if not self.texts:
+            self._run(self._prompt())
+        while self.running and (thoroughly or self.rng.random() < 0.7):
             self.finish()
         everything = self.config.full_pages * self.config.page
-        component = self.rng.choice(["full", *self.config.settings().components])
-        self.script += [ops.Settle(), ops.Evict(**{component: self.rng.choice([everything, self._amount()])})]
+        component = "full" if thoroughly else self.rng.choice(["full", *self.config.settings().components])
+        amount = everything if thoroughly else self.rng.choice([everything, self._amount()])
+        self.script += [ops.Settle(), ops.Evict(**{component: amount})]
 
     def demote_and_return(self) -> None:
         """Push prefixes to the host and ask for one again, at times from two requests in one batch."""
-        self._leave_device()
-        key = self._key()
+        self._leave_device(thoroughly=self.rng.random() < 0.3)
+        key = self._follow_up()
         self._run(*(self._prompt(key) for _ in range(self.rng.choice([1, 1, 2]))))
 
     def store_and_return(self) -> None:
         """Leave prefixes in storage alone, then take a prefetch some way or all the way."""
         rng = self.rng
-        self._leave_device()
+        self._leave_device(thoroughly=rng.random() < 0.7)
         self.settle()
-        if rng.random() < 0.3:
-            self.flush()
-        else:
+        if not self.config.buffer_only:
+            component: Any = rng.choice(["full", "full", *self.config.settings().components])
             host_tokens = math.ceil(self.config.full_pages * self.config.page * self.config.host_ratio)
-            self.script.append(ops.EvictHost("full", rng.choice([host_tokens, self._amount()])))
-        prompt = self._prompt()
+            self.script.append(ops.EvictHost(component, rng.choice([host_tokens, host_tokens, self._amount()])))
+        prompt = self._prompt(self._follow_up())
         self._queue(prompt)
         if rng.random() < 0.55:
             self.settle()
@@ -338,4 +362,4 @@ class Workload:
 def generate(seed: int, tiers: tuple[str, ...] = TIERS) -> Case:
     rng = Random(seed)
     workload = Workload(rng, draw_config(rng, tiers))
-    return make_case(workload.config, *(workload.draw() for _ in range(rng.choice([20, 35, 60]))))
+    return make_case(workload.config, *(workload.draw() for _ in range(rng.choice([25, 45, 70]))))

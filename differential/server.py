@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 import traceback
@@ -22,7 +23,11 @@ def main(descriptor: int) -> None:
     # The descriptor is the server's own because the Rust core prints to standard output.
     client = Connection(descriptor)
     setup = msgspec.json.decode(client.recv_bytes(), type=Setup)
+    # The collector would slow the import by a third, and later walk, and so copy, all of SGLang in every worker.
+    gc.disable()
     greeting = _load(setup)
+    gc.freeze()
+    gc.enable()
     client.send_bytes(msgspec.json.encode(greeting))
     try:
         if isinstance(greeting, Ready):

@@ -22,6 +22,7 @@ _IN_CALLS: dict[str, dict[str, Callable[[Call], object]]] = {
     "match": {
         "key shorter than a page": lambda call: not call.args["key"].units,
         "match cut short by SWA or Mamba": lambda call: len(call.result["best"].units) < call.result["cached_length"],
+        "hit lost to a missing state": lambda call: call.result["mamba_branch"],
         "host hit": lambda call: call.result["host_hit"],
     },
     "insert": {"duplicates below the floor": _below_floor},

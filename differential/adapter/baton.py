@@ -43,7 +43,8 @@ class Baton:
     def _run_rank(self, rank: int, job: Callable[[], None]) -> None:
         self._take(rank)
         try:
-            job()
+            with torch.inference_mode():
+                job()
         except BaseException as error:
             self.errors.append(error)
         self.finished[rank] = True

@@ -9,6 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from radixspec.differential import operations as ops
 from radixspec.differential.config import Config
 from radixspec.invariants.observation import Observation
@@ -101,6 +103,7 @@ class Deployment:
 def deployed(config: Config, device: str) -> Iterator[Callable[[str], Deployment]]:
     """Yields a function that starts a core. Storage is removed on the way out."""
     with ExitStack() as undo:
+        undo.enter_context(torch.inference_mode())
         server_args = undo.enter_context(configured(config, device))
         if config.ranks > 1:
             undo.enter_context(two_ranks())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import logging
 import platform
 import warnings
@@ -34,14 +33,11 @@ def prepare(setup: Setup) -> Ready:
     _warm_up(setup)
     if set(setup.tiers) != {"device"}:
         require_page_hashing()
-    # The collector would otherwise walk, and so copy, all of SGLang in every worker.
-    gc.freeze()
     return Ready(sglang.__version__, str(location), str(torch.__version__), hardware)
 
 
 def enter_worker() -> None:
     quieten()
-    torch.set_grad_enabled(False)
 
 
 def require_page_hashing() -> None:

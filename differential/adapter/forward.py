@@ -73,7 +73,7 @@ class Model:
             self.stack.pool.layer_router.wait_for_part(STATE_PART)
             state.copy(batch.mamba_cow_src_indices, batch.mamba_cow_dst_indices)
 
-    def _buffers_as_seen(self, batch: Any) -> list[torch.Tensor]:
+    def _buffers_as_seen(self, batch: Any) -> list[memory.Array]:
         """During a load-back, each layer is copied straight after its own wait and before the next one's."""
         if batch.hicache_consumer_index < 0:
             return [lanes.decode() for lanes in self.lanes.values()]
@@ -87,7 +87,7 @@ class Model:
                 else:
                     self.stack.pool.get_key_buffer(layers[index])
                 for lane in range(index, len(seen[component]), LAYERS_PER_POOL):
-                    seen[component][lane] = seen[component][lane].clone()
+                    seen[component][lane] = self.lanes[component].copy_of(lane)
         return [lanes.decode(seen[component]) for component, lanes in self.lanes.items()]
 
     def _write_kv(self, slots: torch.Tensor, written: list[int]) -> None:
@@ -102,7 +102,8 @@ class Model:
         windows = {SWA: self.stack.allocator.translate_loc_from_full_to_swa(slots)} if config.window else None
         place = KVWriteLoc(slots, physical=True, window_locs=windows)
         for component in self.layers.keys() - {MAMBA}:
-            rows = self.lanes[component].encode(written).view(pool.dtype).unflatten(2, (config.heads, -1)).unbind()
+            words = torch.as_tensor(self.lanes[component].encode(written))
+            rows = words.view(pool.dtype).unflatten(2, (config.heads, -1)).unbind()
             for index, layer in enumerate(self.layers[component]):
                 keys, values = rows[index], rows[index - LAYERS_PER_POOL]
                 pool.set_kv_buffer(SimpleNamespace(layer_id=layer), place, keys, values)

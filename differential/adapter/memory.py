@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy
 import torch
 from sglang.srt.mem_cache.hicache_storage import PoolName
 
@@ -18,22 +19,27 @@ from .build import Stack, layers_of
 
 HOST_POOL_NAMES = {FULL: PoolName.KV, SWA: PoolName.SWA, MAMBA: PoolName.MAMBA}
 _TORN = -1
+# A torch tensor, or for one-word rows on CPU its numpy view, on which the same calls take a third of the time.
+Array = Any
 
 
 @dataclass
 class Lanes:
     names: tuple[str, ...]
-    buffers: list[torch.Tensor]  # aliases of SGLang's, as 64-bit words: [pages, rows in a page, words]
-    tags: torch.Tensor  # [lanes, 1, words], so that a row in the wrong lane or shifted within it is wrong
+    buffers: list[Array]  # aliases of SGLang's, as 64-bit words: [pages, rows in a page, words]
+    tags: Array  # [lanes, 1, words], so that a row in the wrong lane or shifted within it is wrong
     grain: int
 
-    def encode(self, stamps: Sequence[int]) -> torch.Tensor:
+    def _array(self, values: Sequence[int]) -> Array:
+        arrays = _library(self.tags)
+        return arrays.asarray(values, dtype=arrays.int64, device=self.tags.device)
+
+    def encode(self, stamps: Sequence[int]) -> Array:
         """[lanes, len(stamps), words]"""
-        return torch.tensor(stamps, dtype=torch.int64, device=self.tags.device)[:, None] ^ self.tags
+        return self._array(stamps)[:, None] ^ self.tags
 
     def write(self, rows: Sequence[int], stamps: Sequence[int]) -> None:
-        index = torch.tensor(rows, dtype=torch.int64, device=self.tags.device)
-        per_page = self.buffers[0].shape[1]
+        index, per_page = self._array(rows), self.buffers[0].shape[1]
         place = (index // per_page, index % per_page)
         for buffer, words in zip(self.buffers, self.encode(stamps), strict=True):
             buffer[place] = words
@@ -41,34 +47,38 @@ class Lanes:
     def poison(self, rows: Sequence[int]) -> None:
         self.write(rows, [POISON] * len(rows))
 
-    def decode(self, buffers: Sequence[torch.Tensor] | None = None) -> torch.Tensor:
+    def copy_of(self, lane: int) -> Array:
+        return self.buffers[lane] + 0
+
+    def decode(self, buffers: Sequence[Array] | None = None) -> Array:
         """[lanes, rows, words], each word the stamp that it holds."""
-        words = torch.stack(buffers or self.buffers).flatten(1, 2)
-        return torch.where(words == BLANK, words, words ^ self.tags)
+        words = _library(self.tags).concatenate(buffers or self.buffers).reshape(len(self.names), -1, self.tags.shape[2])
+        return words ^ (self.tags * (words != BLANK))
 
 
-def read(decoded: Sequence[torch.Tensor]) -> list[list[Content]]:
-    """Each row's stamp. Rows are compared where they lie, and the results fetched together."""
-    summaries = []
-    for words in decoded:
-        lowest, highest = words.amin((0, 2)), words.amax((0, 2))
-        summaries.append(lowest.masked_fill_(lowest != highest, _TORN))
-    fetched = torch.cat(summaries).tolist()
+def _library(array: Array) -> Any:
+    return numpy if isinstance(array, numpy.ndarray) else torch
+
+
+def _agreed(words: Array, axes: tuple[int, ...]) -> Array:
+    arrays = _library(words)
+    lowest = arrays.amin(words, axes)
+    return arrays.where(lowest == arrays.amax(words, axes), lowest, _TORN)
+
+
+def read(decoded: Sequence[Array]) -> list[list[Content]]:
+    """Each row's stamp. Rows are compared where they lie, and the results are fetched together."""
+    fetched = _library(decoded[0]).concatenate([_agreed(words, (0, 2)) for words in decoded]).tolist()
     contents, start = [], 0
     for words in decoded:
         content = fetched[start : start + words.shape[1]]
         start += len(content)
         if _TORN in content:
             torn = [row for row, stamp in enumerate(content) if stamp == _TORN]
-            for row, lanes in zip(torn, _per_lane(words[:, torn]), strict=True):
+            for row, lanes in zip(torn, _agreed(words[:, torn], (2,)).T.tolist(), strict=True):
                 content[row] = tuple(lanes)
         contents.append(content)
     return contents
-
-
-def _per_lane(words: torch.Tensor) -> Any:
-    lowest, highest = words.amin(2), words.amax(2)
-    return lowest.masked_fill_(lowest != highest, _TORN).T.tolist()
 
 
 def stamps_in(data: bytes) -> frozenset[int]:
@@ -88,11 +98,11 @@ def lanes_of(stack: Stack) -> dict[Pool, Lanes]:
         if config.write_policy:
             tiers[HOST] = _host_buffers(stack, component)
         for tier, buffers in tiers.items():
-            aliases = [
-                buffer.view(len(buffer), -1).view(torch.int64).view(len(buffer), -1, words) for buffer in buffers
-            ]
-            grain = RING_COMPRESSION if config.ring else 1
-            lanes[tier, component] = Lanes(names, aliases, tags.to(aliases[0].device), grain)
+            aliases = [each.view(len(each), -1).view(torch.int64).view(len(each), -1, words) for each in buffers]
+            arrays = [tags.to(aliases[0].device), *aliases]
+            if stack.device == "cpu" and words == 1:
+                arrays = [array.numpy() for array in arrays]
+            lanes[tier, component] = Lanes(names, arrays[1:], arrays[0], RING_COMPRESSION if config.ring else 1)
     return lanes
 
 

@@ -98,6 +98,7 @@ class Rank:
             self._unlock(holder, window_only=False)
 
     def reset(self) -> None:
+        self.log.note("flush")
         self.cache.reset()
         self.stack.rows.clear()
         self.stack.allocator.clear()
@@ -176,6 +177,9 @@ class Rank:
 
     def observe(self) -> Observation:
         stack, name, transfers = self.stack, self.recorder.name, self.transfers
+        calls = self.log.take()
+        if not calls and self.last.pools and not transfers:
+            return Observation(calls, self.last)  # the operation did not apply
         state = Snapshot(snapshot.read_tree(stack, name), snapshot.read_sizes(stack))
         state.misplaced = snapshot.misplaced(stack, name, self._new_on_device(state))
         locks = dict(self.bare_locks)
@@ -196,7 +200,7 @@ class Rank:
         self._poison_freed(state)
         self.last = state
         events = snapshot.take_events(stack) if self.config.kv_events else []
-        return Observation(self.log.take(), state, events, self._complaint())
+        return Observation(calls, state, events, self._complaint())
 
     def _new_on_device(self, state: Snapshot) -> list[Prefix]:
         on_device: Pool = (DEVICE, FULL)

@@ -1,0 +1,103 @@
+"""One-line mutants of Python source, and planting one in a running process."""
+
+import __future__
+
+import ast
+import copy
+import gc
+import types
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+SWAPS = {
+    ast.Lt: ast.LtE, ast.LtE: ast.Lt, ast.Gt: ast.GtE, ast.GtE: ast.Gt, ast.Eq: ast.NotEq, ast.NotEq: ast.Eq,
+    ast.Is: ast.IsNot, ast.IsNot: ast.Is, ast.In: ast.NotIn, ast.NotIn: ast.In,
+    ast.Add: ast.Sub, ast.Sub: ast.Add, ast.Mult: ast.FloorDiv, ast.FloorDiv: ast.Mult, ast.And: ast.Or, ast.Or: ast.And,
+}  # fmt: skip
+NAMES = {"min": "max", "max": "min", "any": "all", "all": "any", "reversed": "list"}
+
+
+class Mutant(NamedTuple):
+    file: str
+    line: int
+    owner: ast.ClassDef | None
+    function: ast.FunctionDef
+    original: ast.AST
+    replacement: ast.AST
+
+    def __str__(self) -> str:
+        before, after = (" ".join(ast.unparse(node).split())[:90] for node in (self.original, self.replacement))
+        return f"{Path(self.file).name}:{self.line} {self.function.name}: {before}  ->  {after}"
+
+
+def _variants(node: ast.AST) -> Iterator[ast.AST]:
+    match node:
+        case ast.Compare(left, [operator], right) if type(operator) in SWAPS:
+            yield ast.Compare(left, [SWAPS[type(operator)]()], right)
+        case ast.BinOp(left, operator, right) if type(operator) in SWAPS:
+            yield ast.BinOp(left, SWAPS[type(operator)](), right)
+        case ast.BoolOp(operator, values):
+            yield ast.BoolOp(SWAPS[type(operator)](), values)
+            for index in range(len(values)):
+                rest = values[:index] + values[index + 1 :]
+                yield rest[0] if len(rest) == 1 else ast.BoolOp(operator, rest)
+        case ast.UnaryOp(ast.Not() | ast.USub(), operand):
+            yield operand
+        case ast.Constant(bool() as value):
+            yield ast.Constant(not value)
+        case ast.Constant(int() as value):
+            yield ast.Constant(value + 1)
+        case ast.Name(name, ast.Load()) if name in NAMES:
+            yield ast.Name(NAMES[name], ast.Load())
+        case ast.AugAssign(target, operator, value) if type(operator) in SWAPS:
+            yield ast.AugAssign(target, SWAPS[type(operator)](), value)
+            yield ast.Pass()
+        case ast.Expr(ast.Call()) | ast.Assign([ast.Attribute() | ast.Subscript()]) | ast.Delete() | ast.Return(None):
+            yield ast.Pass()
+        case ast.Break():
+            yield ast.Continue()
+        case ast.Continue():
+            yield ast.Pass()
+
+
+def _mutable_parts(node: ast.AST) -> Iterator[ast.AST]:
+    """Assertions, error messages and logging say nothing about behaviour."""
+    if isinstance(node, ast.Assert | ast.Raise | ast.arguments):
+        return
+    if isinstance(node, ast.Expr) and ast.unparse(node).startswith("logger."):
+        return
+    yield node
+    for child in ast.iter_child_nodes(node):
+        yield from _mutable_parts(child)
+
+
+def mutants_of(file: str) -> Iterator[Mutant]:
+    for top in ast.parse(Path(file).read_text(encoding="utf-8")).body:
+        owner = top if isinstance(top, ast.ClassDef) else None
+        for function in owner.body if owner else [top]:
+            if isinstance(function, ast.FunctionDef):
+                for node in (part for statement in function.body for part in _mutable_parts(statement)):
+                    variants = list(_variants(node))
+                    if isinstance(node, ast.If | ast.IfExp):
+                        variants = [ast.Constant(False), ast.Constant(True)]
+                        node = node.test
+                    yield from (Mutant(file, node.lineno, owner, function, node, variant) for variant in variants)
+
+
+def live_functions(files: set[str]) -> dict[tuple[str, int], types.FunctionType]:
+    """By file and first line, so that decorators need no unwrapping."""
+    found = (item for item in gc.get_objects() if type(item) is types.FunctionType)
+    return {(f.__code__.co_filename, f.__code__.co_firstlineno): f for f in found if f.__code__.co_filename in files}
+
+
+def plant(mutant: Mutant, functions: dict[tuple[str, int], types.FunctionType]) -> None:
+    replacement = ast.copy_location(mutant.replacement, mutant.original)
+    changed: ast.stmt = copy.deepcopy(mutant.function, {id(mutant.original): replacement})
+    if mutant.owner:
+        changed = ast.copy_location(ast.ClassDef(mutant.owner.name, [], [], [changed], []), mutant.owner)
+    module = ast.fix_missing_locations(ast.Module([changed], []))
+    code = compile(module, mutant.file, "exec", __future__.annotations.compiler_flag)
+    for name in [mutant.owner.name] * bool(mutant.owner) + [mutant.function.name]:
+        code = next(item for item in code.co_consts if isinstance(item, types.CodeType) and item.co_name == name)
+    functions[mutant.file, code.co_firstlineno].__code__ = code
