@@ -104,7 +104,8 @@ class Config(Record, frozen=True):
 
     @property
     def hashes_pages(self) -> bool:
-        return bool(self.write_policy) or self.kv_events
+        # Host SWA and Mamba slots can be read only on hashed nodes.
+        return self.storage or self.kv_events or bool(self.write_policy and (self.window or self.mamba))
 
     def settings(self) -> Settings:
         """What the spec is told. It comes from here, never from the cache that SGLang built."""

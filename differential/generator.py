@@ -359,7 +359,12 @@ class Workload:
         self._run(prompt)
 
 
+def draw_operations(rng: Random, config: Config, count: int) -> list[ops.Op]:
+    workload = Workload(rng, config)
+    return [workload.draw() for _ in range(count)]
+
+
 def generate(seed: int, tiers: tuple[str, ...] = TIERS) -> Case:
     rng = Random(seed)
-    workload = Workload(rng, draw_config(rng, tiers))
-    return make_case(workload.config, *(workload.draw() for _ in range(rng.choice([25, 45, 70]))))
+    config = draw_config(rng, tiers)
+    return make_case(config, *draw_operations(rng, config, rng.choice([25, 45, 70])))

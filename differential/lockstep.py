@@ -101,6 +101,7 @@ class Lockstep:
         if len(seen) > 1 and self.compares_cores:
             self._compare_cores(seen[0][0], seen[1][0])
         self.outcome.steps += bool(seen[0][0].calls)
+        self.outcome.kernels |= seen[0][0].kernels
         for name in self.reached:
             self.outcome.situations[name] += 1
         if self.explain:

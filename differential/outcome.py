@@ -23,6 +23,7 @@ class Outcome(Struct):
     failures: list[Failure] = field(default_factory=list)
     steps: int = 0  # those in which something happened
     situations: dict[str, int] = field(default_factory=dict)
+    kernels: set[str] = field(default_factory=set)  # the transfer kernels that ran
     remarks: list[str] = field(default_factory=list)  # one per step, when a story was asked for
 
     @property

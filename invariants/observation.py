@@ -112,6 +112,7 @@ class Observation:
     snapshot: Snapshot
     events: list[KvEvent] = field(default_factory=list)
     complaint: str | None = field(default=None, compare=False)  # from SGLang's own sanity check
+    kernels: frozenset[str] = field(default=frozenset(), compare=False)
 
 
 def describe(prefix: Prefix) -> str:

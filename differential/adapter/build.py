@@ -155,14 +155,8 @@ def _wire_host_tier(stack: Stack) -> None:
     cache.load_back_threshold = stack.config.load_back_threshold
     # As in a scheduler without overlap: both fences name the forward stream, and forwards run on the current one.
     controller.load_fence_stream = controller.write_fence_stream = torch.get_device_module(stack.device).Stream()
-    for entry in cache.host_pool_group.entry_map.values():
-        if stack.device == "cpu":
-            entry.host_pool.pin_memory = False
-        elif stack.config.io_backend == "kernel" and not getattr(entry.host_pool, "can_use_jit", True):
-            raise CannotCheck(
-                f"SGLang could not build its transfer kernel for the {entry.name} pool and would use another. "
-                "Set CUDA_HOME, and use rows of a multiple of 128 bytes."
-            )
+    for entry in cache.host_pool_group.entry_map.values() if stack.device == "cpu" else ():
+        entry.host_pool.pin_memory = False
 
 
 def _rows(config: Config, device: str) -> Any:

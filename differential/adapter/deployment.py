@@ -15,6 +15,7 @@ from radixspec.differential import operations as ops
 from radixspec.differential.config import Config
 from radixspec.invariants.observation import Observation
 
+from . import kernels
 from .baton import Baton, two_ranks
 from .build import build, configured
 from .rank import Rank
@@ -105,6 +106,8 @@ def deployed(config: Config, device: str) -> Iterator[Callable[[str], Deployment
     with ExitStack() as undo:
         undo.enter_context(torch.inference_mode())
         server_args = undo.enter_context(configured(config, device))
+        if config.write_policy:
+            undo.enter_context(kernels.watched(config, device))
         if config.ranks > 1:
             undo.enter_context(two_ranks())
         folder = Path(undo.enter_context(tempfile.TemporaryDirectory(prefix="radixspec-"))) if config.storage else None

@@ -13,7 +13,7 @@ from radixspec.differential import operations as ops
 from radixspec.invariants.observation import Observation, Pool, Snapshot
 from radixspec.models.tree import DEVICE, FULL, HOST, MAMBA, SWA, Prefix
 
-from . import memory, snapshot, standins
+from . import kernels, memory, snapshot, standins
 from .build import Stack
 from .forward import Model
 from .log import CallLog
@@ -200,7 +200,7 @@ class Rank:
         self._poison_freed(state)
         self.last = state
         events = snapshot.take_events(stack) if self.config.kv_events else []
-        return Observation(calls, state, events, self._complaint())
+        return Observation(calls, state, events, self._complaint(), kernels.take_kernels(self.config))
 
     def _new_on_device(self, state: Snapshot) -> list[Prefix]:
         on_device: Pool = (DEVICE, FULL)

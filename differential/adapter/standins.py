@@ -63,6 +63,7 @@ def _layer_to_layer(src_layers: Any, dst_layers: Any, src_indices: Any, dst_indi
     streams.current_stream().submit(copy)
 
 
+KERNEL_MODULES = (mha, mla, mamba, memory_pool_host)
 _KERNELS = {
     "transfer_kv_all_layer_direct_lf_pf": _all_layers_to_host,
     "transfer_kv_per_layer_direct_pf_lf": _layer_to_device,
@@ -92,8 +93,8 @@ def installed(device: str, ring: bool) -> Iterator[None]:
             setattr(owner, name, replacement)
         if device == "cpu":
             # Without CUDA these modules do not import their kernels at all.
-            for module in (mha, mla, mamba, memory_pool_host):
-                undo.enter_context(patch.multiple(module, create=True, **_KERNELS))
+            for module in KERNEL_MODULES:
+                undo.enter_context(patch.dict(vars(module), _KERNELS))
         yield
 
 

@@ -11,7 +11,7 @@ from radixspec.differential.operations import Worker
 from radixspec.invariants.observation import Pool, StoredPage
 from radixspec.models.tree import DEVICE, FULL, HOST, MAMBA, SWA
 
-from . import memory
+from . import kernels, memory
 from .build import Stack
 from .log import CallLog
 
@@ -39,6 +39,8 @@ class Transfers:
         for method in ("write", "load"):
             setattr(self.controller, method, partial(self._queue_copy, getattr(self.controller, method), method))
         self.copies: dict[str, dict[int, dict[str, list[int]]]] = {"write": {}, "load": {}}
+        if stack.device == "cuda":
+            kernels.delay_backups(self.controller)
         if stack.config.storage:
             backend = self.controller.storage_backend
             backend.get = partial(self._access, "read", backend.get, None)
@@ -104,6 +106,10 @@ class Transfers:
     def poll(self) -> int:
         """Returns how many landed copies were left unacknowledged. With two ranks, one waits for the other."""
         controller = self.controller
+        if self.stack.device != "cpu":
+            # Real copies land in real time. Waiting for them here keeps a case repeatable.
+            self.cache.flush_pending_backups()
+            self.land_all()
         acks = (*controller.ack_write_queue[:1], *controller.ack_load_queue[:1]) if self.stack.config.ranks == 1 else ()
         landed = [ack for ack in acks if ack.finish_event.query()]
         self.cache.check_hicache_events()
