@@ -17,12 +17,16 @@ from typing import NoReturn
 
 from radixspec.differential.config import TIERS
 from radixspec.differential.errors import CannotCheck
+from radixspec.models.capacity import FEWEST_SLOTS
+from radixspec.models.policies import FULL_RANKS
 
 from . import commands, text
 from .report import EXIT_STATUS, Report
+from .sizing import MOST_CHAINS, NO_CHUNKING
 
 CORES = ("python", "rust")
 MAX_JOBS = 256
+MAX_SIZE = 1 << 40
 
 
 class Parser(argparse.ArgumentParser):
@@ -53,8 +57,8 @@ def _parser() -> Parser:
         "--json", action="store_true", help="print one JSON object, and nothing else, on standard output"
     )
 
-    target = Parser(add_help=False, parents=[output])
-    add = target.add_argument
+    subject = Parser(add_help=False, parents=[output])
+    add = subject.add_argument
     add(
         "--sglang",
         type=Path,
@@ -62,6 +66,9 @@ def _parser() -> Parser:
         help="a checkout or a folder that holds sglang/ (default: the installed one)",
     )
     add("--cores", type=partial(_some_of, CORES), default=CORES, metavar="LIST", help="default: python,rust")
+
+    target = Parser(add_help=False, parents=[subject])
+    add = target.add_argument
     add("--device", choices=("cpu", "cuda"), default="cpu", help="default: cpu")
     add("--known", type=Path, action="append", default=[], metavar="FILE", help="more known findings")
 
@@ -91,7 +98,26 @@ def _parser() -> Parser:
 
     add = command("replay", parents=[target], help="run one case and explain it").add_argument
     add("case", type=Path, metavar="CASE", help="a case file")
+
+    command("prove", parents=[search], help="settle the proof obligations alone, in full")
+    about = "whether Mamba checkpoints survive a pool sizing, on the device tier"
+    _add_sizing(command("capacity", parents=[subject], help=about, description=f"Says {about}."))
     return parser
+
+
+def _add_sizing(parser: argparse.ArgumentParser) -> None:
+    for flag, lowest, highest, meaning in (
+        ("--max-total-tokens", 1, MAX_SIZE, "the KV pool's size"),
+        ("--chunked-prefill-size", NO_CHUNKING, MAX_SIZE, "-1 for no chunking"),
+        ("--max-mamba-cache-size", FEWEST_SLOTS, MAX_SIZE, "the number of state slots"),
+        ("--chains", 1, MOST_CHAINS, "how many unrelated prompts are served, one after another"),
+        ("--chain-tokens", 2, MAX_SIZE, "the length of each"),
+    ):
+        parser.add_argument(flag, type=number(int, lowest, highest), required=True, metavar="N", help=meaning)
+    add = parser.add_argument
+    add("--hybrid-cache-checkpoints-level", type=int, choices=(2, 3), default=2, help="default: 2, as in SGLang")
+    add("--radix-eviction-policy", choices=tuple(FULL_RANKS), default="lru", help="default: lru")
+    add("--verify", action="store_true", help="also run the workload on the real cores")
 
 
 def _replay_options(options: argparse.Namespace) -> list[str]:
@@ -119,8 +145,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     if options.json if options else "--json" in arguments:
         print(json.dumps(report.as_json(), indent=2))
+    elif report.forecast:
+        print(text.render_forecast(report, report.forecast))
     elif options and report.about:
-        print(text.render(report, _replay_options(options), tell_known=options.command == "replay"))
+        print(text.render(report, _replay_options(options), options.command))
     for error_text in report.errors[:3]:
         print(f"radixspec: {error_text}", file=sys.stderr)
     return EXIT_STATUS[report.verdict]

@@ -1,14 +1,18 @@
 """A command's result as data. It is worded elsewhere."""
 
 from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from radixspec.differential.case import Case
+from radixspec.differential.case import Case, load_case
 from radixspec.differential.messages import Ready
 from radixspec.differential.outcome import Failure
+from radixspec.invariants.proofs.evidence import Counterexample
 from radixspec.invariants.situations import SITUATIONS
+
+from .sizing import Forecast
 
 EXIT_STATUS = {"pass": 0, "fail": 1, "error": 2}
 
@@ -43,6 +47,52 @@ class Finding:
         }
 
 
+class Settled(NamedTuple):
+    name: str
+    status: str  # proved, known, failed or undecided
+    method: str
+    bounds: str
+
+
+class Refuted(NamedTuple):
+    obligation: str
+    where: str  # the first counterexample, in words
+    counterexamples: Sequence[Counterexample]
+
+    @property
+    def lines(self) -> list[str]:
+        more = len(self.counterexamples) - 1
+        return [self.where + f" (and {more:,} more)" * bool(more), *filter(None, self.counterexamples[0].details)]
+
+
+@dataclass(eq=False)
+class Refutation:
+    """Obligations on one subject that fail together. The first is the one to tell."""
+
+    refuted: list[Refuted]
+    known: str | None = None
+    reason: str = ""
+    case: Path | None = None
+    witness: Callable[[], Finding] | None = None  # the finding of a case that confirms it, which then tells it
+
+    def as_json(self) -> dict[str, Any]:
+        first = self.refuted[0]
+        found = first.counterexamples[0]
+        return {
+            "kind": found.kind,
+            "check": first.obligation,
+            "field": found.field,
+            "known": bool(self.known),
+            "id": self.known,
+            "summary": f"fails for {first.where}",
+            "details": first.lines[1:],
+            "inputs": found.inputs,
+            "obligations": [each.obligation for each in self.refuted],
+            "ops": len(load_case(self.case).ops) if self.case else 0,
+            "case": self.case and str(self.case),
+        }
+
+
 @dataclass
 class Report:
     cores: tuple[str, ...] = ()
@@ -54,6 +104,10 @@ class Report:
     steps: int = 0
     seconds: float = 0.0
     findings: list[Finding] = field(default_factory=list)
+    obligations: list[Settled] = field(default_factory=list)
+    refutations: list[Refutation] = field(default_factory=list)
+    forecast: Forecast | None = None
+    notes: list[str] = field(default_factory=list)
     situations: Counter[str] = field(default_factory=Counter)
     stale: list[str] = field(default_factory=list)  # known findings that no longer reproduce
     errors: list[str] = field(default_factory=list)
@@ -64,12 +118,28 @@ class Report:
         return [finding for finding in self.findings if not finding.failure.known]
 
     @property
+    def unwitnessed(self) -> list[Refutation]:
+        return [refutation for refutation in self.refutations if not refutation.witness]
+
+    def witnessed_by(self, finding: Finding) -> list[Refutation]:
+        return [each for each in self.refutations if each.witness and each.witness() is finding]
+
+    @property
+    def failures(self) -> int:
+        return len(self.new) + sum(not refutation.known for refutation in self.unwitnessed)
+
+    @property
     def verdict(self) -> str:
-        return "fail" if self.new else "error" if self.errors else "pass"
+        return "fail" if self.failures else "error" if self.errors else "pass"
 
     def as_json(self) -> dict[str, Any]:
+        findings = [
+            finding.as_json() | {"refutes": [refutation.as_json() for refutation in self.witnessed_by(finding)]}
+            for finding in self.findings
+        ]
         return {
             "verdict": self.verdict,
+            **(self.forecast.as_json() if self.forecast else {}),
             "sglang": self.about and self.about.version,
             "torch": self.about and self.about.torch,
             "cores": list(self.cores),
@@ -79,9 +149,11 @@ class Report:
             "cases": self.cases,
             "steps": self.steps,
             "seconds": round(self.seconds, 1),
-            "findings": [finding.as_json() for finding in self.findings],
+            "findings": findings + [refutation.as_json() for refutation in self.unwitnessed],
+            "obligations": [obligation._asdict() for obligation in self.obligations],
             "stale_known_findings": self.stale,
             "situations": dict.fromkeys(SITUATIONS, 0) | self.situations,
             "interrupted": self.interrupted,
+            "notes": self.notes,
             "errors": self.errors,
         }

@@ -1,0 +1,1 @@
+"""Obligations that hold for every input. Only `solver` imports z3."""
