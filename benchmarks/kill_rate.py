@@ -1,17 +1,21 @@
 """The share of behaviour-changing one-line mutants that the gate's cases catch on the Python core.
 
-usage: python benchmarks/kill_rate.py {device,lower} [--count N] [--seed N] [--jobs N] [--sample N]
+usage: python benchmarks/kill_rate.py {device,lower} [options]
 """
 
 import argparse
 import gc
 import multiprocessing
+import os
+import pickle
 import random
 import signal
 import sys
 import time
+import zlib
 from collections import Counter, defaultdict
 from multiprocessing.connection import wait
+from pathlib import Path
 
 from mutants import live_functions, mutants_of, plant
 
@@ -35,6 +39,8 @@ LOWER_FILES = """
     pool_host/base pool_host/group pool_host/mha pool_host/mamba hicache_storage
 """
 RESULTS = ("match", "lookup", "admission", "eviction", "host_eviction", "prefetch_progress")
+OTHER_CASES = 260  # beyond the gate's: a change that only they show counts as missed
+WARM_UP_CASES = 40
 KNOWN = load_known()
 behaviour = []
 
@@ -50,7 +56,8 @@ def record_behaviour():
         nodes = sorted(repr((name, node.length, sorted(node.slots), node.full_locks)) for name, node in state.nodes.items())
         requests = [(name, len(view.row), view.shared, view.floor) for name, view in state.requests.items()]
         room = [view.available for view in state.pools.values()]
-        behaviour.append(hash(repr((results, nodes, requests, room, state.sizes, list(state.stored), seen.events))))
+        visible = results, nodes, requests, room, state.sizes, list(state.stored), seen.events
+        behaviour.append(zlib.crc32(repr(visible).encode()))
         return ranks
 
     Deployment.step = recording
@@ -121,7 +128,7 @@ def verdicts(mutants, jobs, judge_one):
         for pipe in wait(list(running)):
             mutant, process = running.pop(pipe)
             process.join()
-            yield mutant, pipe.recv() if process.exitcode == 0 else "killed" if process.exitcode < 0 else "survived"
+            yield mutant, pipe.recv() if process.exitcode == 0 else "killed" if process.exitcode < 0 else "error"
 
 
 def main():
@@ -131,14 +138,23 @@ def main():
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--sample", type=int, default=60, help="gate cases in which a change of behaviour is sought")
+    parser.add_argument("--baseline", type=Path, help="keep the unmutated run in this file, and reuse it if it exists")
+    parser.add_argument("--only", nargs="+", metavar="FILE.py:LINE", help="judge the mutants of these lines")
     options = parser.parse_args()
 
     location = environment.prepare(Setup(None, ("python",), "cpu", TIERS, 1, KNOWN)).location
-    names = (DEVICE_FILES + LOWER_FILES * (options.tier == "lower")).split()
-    files = {f"{location}/srt/{f'mem_cache/{name}'.replace('mem_cache/../', '')}.py" for name in names}
+    device_files, lower_files = ({os.path.normpath(f"{location}/srt/mem_cache/{name}.py") for name in names.split()} for names in (DEVICE_FILES, LOWER_FILES))
+    files = device_files | lower_files
     record_behaviour()
-    cases = [generate(seed) for seed in range(2 * GATE_CASES)]
-    digests, reach = baseline(cases, files)
+    cases = [generate(seed) for seed in range(GATE_CASES + OTHER_CASES)]
+    if options.baseline and options.baseline.exists():
+        digests, reach = pickle.loads(options.baseline.read_bytes())
+        # Some modules are imported only when a case needs them.
+        assert [run(case)[1] for case in cases[:WARM_UP_CASES]] == digests[:WARM_UP_CASES], "the baseline is stale"
+    else:
+        digests, reach = baseline(cases, files)
+        if options.baseline:
+            options.baseline.write_bytes(pickle.dumps((digests, reach)))
     functions = live_functions(files)
     gc.freeze()
 
@@ -146,11 +162,13 @@ def main():
     on_device = {index for index, case in enumerate(cases) if case.config.tier == "device"}
     mutants = [
         mutant
-        for file in sorted(files)
+        for file in sorted(device_files if options.tier == "device" else files)
         for mutant in mutants_of(file)
         if (reached := reach.get((file, mutant.line))) and bool(reached & on_device) == (options.tier == "device")
     ]
     random.Random(options.seed).shuffle(mutants)
+    if options.only:
+        mutants = [mutant for mutant in mutants if str(mutant).split()[0] in options.only]
 
     def judge_one(mutant):
         return judge(mutant, functions, cases, digests, reach[mutant.file, mutant.line], options.sample)

@@ -98,6 +98,6 @@ def plant(mutant: Mutant, functions: dict[tuple[str, int], types.FunctionType]) 
         changed = ast.copy_location(ast.ClassDef(mutant.owner.name, [], [], [changed], []), mutant.owner)
     module = ast.fix_missing_locations(ast.Module([changed], []))
     code = compile(module, mutant.file, "exec", __future__.annotations.compiler_flag)
-    for name in [mutant.owner.name] * bool(mutant.owner) + [mutant.function.name]:
-        code = next(item for item in code.co_consts if isinstance(item, types.CodeType) and item.co_name == name)
+    for scope in filter(None, (mutant.owner, mutant.function)):
+        code = next(item for item in code.co_consts if getattr(item, "co_name", None) == scope.name)
     functions[mutant.file, code.co_firstlineno].__code__ = code

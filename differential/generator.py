@@ -75,7 +75,7 @@ def _draw_lower_tiers(rng: Random, tier: str, device: dict[str, Any]) -> dict[st
             "storage": True,
             "host_ratio": rng.choice([0.8, 1.0, 2.0, 3.0]),
             "prefetch_policy": rng.choice(["wait_complete", "wait_complete", "best_effort", "timeout"]),
-            "buffer_only": options["write_policy"] != "write_back" and not device["ring"] and rng.random() < 0.4,
+            "buffer_only": options["write_policy"] != "write_back" and not device["ring"] and rng.random() < 0.6,
         }
     return options
 
@@ -344,6 +344,8 @@ class Workload:
             component: Any = rng.choice(["full", "full", *self.config.settings().components])
             host_tokens = math.ceil(self.config.full_pages * self.config.page * self.config.host_ratio)
             self.script.append(ops.EvictHost(component, rng.choice([host_tokens, host_tokens, self._amount()])))
+        if rng.random() < 0.2:
+            self.break_storage()
         prompt = self._prompt(self._follow_up())
         self._queue(prompt)
         if rng.random() < 0.55:
@@ -352,9 +354,12 @@ class Workload:
             stages = [ops.Work("query"), ops.Poll(), ops.Work("read"), ops.Work("sync"), ops.Poll(), ops.Settle()]
             cut = rng.randint(0, len(stages))
             self.script += stages[:cut]
-            rng.choice(
-                [self.abort, self.wait, self.break_storage, self.evict, lambda: self._run(self._prompt(prompt.key))]
-            )()
+            if rng.random() < 0.4:
+                # Another request computes some of what is being fetched.
+                head = prompt.key.tokens[: 1 + self._length(len(prompt.key.tokens))]
+                self._run(self._prompt(ops.Key(head + self._tokens(1), *prompt.key.namespace)))
+            else:
+                rng.choice([self.abort, self.wait, self.break_storage, self.evict])()
             self.script += stages[cut : rng.randint(cut, len(stages))]
         self._run(prompt)
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from radixspec.invariants.judge import Judge
 from radixspec.invariants.observation import Observation, flatten
 from radixspec.invariants.situations import situations, situations_in
+from radixspec.invariants.storage import StorageDuties
 from radixspec.invariants.violation import Violation
 
 from .adapter.deployment import Deployment, deployed
@@ -37,7 +38,8 @@ class Examiner:
 
     def __init__(self, config: Config) -> None:
         # A failure on the other rank can cost this one a page, so storage's duties are judged on single ranks.
-        self.judge = Judge(config.serving(), config.kv_events, config.storage and config.ranks == 1)
+        duties = StorageDuties(config.prefetch_policy != "best_effort") if config.storage and config.ranks == 1 else None
+        self.judge = Judge(config.serving(), config.kv_events, duties)
         self.shadow: Shadow | None = Shadow(config.settings())
 
     def examine(self, seen: Observation, operation: str) -> tuple[list[Violation], set[str]]:

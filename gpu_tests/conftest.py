@@ -28,7 +28,7 @@ class Bench:
         setup = self.target.setup
         report = Report(cores=setup.cores, device=setup.device, about=self.target.about)
         if any(case.config.hashes_pages for case in cases):
-            self.target.invoke("environment:require_page_hashing")
+            self.target.invoke("hashing:require_page_hashing")
         Campaign(self.target, report, self.out, announce=lambda: None).run(cases, stop=lambda: bool(report.new))
         assert not report.errors, report.errors[0]
         return report

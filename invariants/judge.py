@@ -11,14 +11,14 @@ from .violation import Violation
 
 
 class Judge:
-    def __init__(self, serving: Serving, kv_events: bool, storage: bool) -> None:
+    def __init__(self, serving: Serving, kv_events: bool, storage: StorageDuties | None) -> None:
         self.history = History(serving)
         # Causes come before their symptoms, since the first violation is the one that is told.
         self.checks = [module.check for module in (ownership, locks, content, hits, checkpoints, eviction, transfers)]
         if kv_events:
             self.checks.append(EventMirror().check)
         if storage:
-            self.checks.append(StorageDuties().check)
+            self.checks.append(storage.check)
         self.checks.append(structure.check)
 
     def judge(self, seen: Observation, operation: str) -> tuple[Step, list[Violation]]:

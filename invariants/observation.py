@@ -78,7 +78,6 @@ class Snapshot:
     mapping: list[int] = field(default_factory=list)  # Full slot to SWA slot
     pending: dict[str, int] = field(default_factory=dict)  # transfers under way, by kind
     stored: dict[str, StoredPage] = field(default_factory=dict)
-    storage_will_fail: bool = False
     misplaced: list[Prefix] = field(default_factory=list)  # nodes that their own key does not reach
 
     def path(self, key: Prefix) -> list[tuple[int, NodeView]]:

@@ -1,100 +1,152 @@
-"""storage: what was backed up gets stored, and what is stored gets restored."""
+"""storage: what was backed up gets stored, and what is stored gets restored.
+
+Both duties span steps. Each is a debt that is taken on, called off by whatever may rightly defeat it, and collected.
+"""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from radixspec.models.tree import DEVICE, FULL, HOST, MAMBA, Prefix
 
 from .history import Step
 from .hits import cached_positions, usable_length
-from .observation import Snapshot, describe
+from .observation import Call, Snapshot, StoredPage, describe
 from .stamps import stamps_of
 from .violation import LABELS, Violation
 
 CHECK = "storage"
+STORAGE_LOSSES = ("storage_failure", "page_lost")
+DEVICE_LOSSES = ("next_victim", "path_cap", "reset")
 
 
-def stored_positions(state: Snapshot, key: Prefix, page: int) -> dict[str, set[int]]:
-    """Per component, the positions of `key` whose page is in storage."""
-    own, held = stamps_of(key), cached_positions(Snapshot(), key, ())
-    ends = {stamp: position for position, stamp in enumerate(own) if (position + 1) % page == 0}
-    for stored in state.stored.values():
+def stored_positions(pages: list[StoredPage], key: Prefix, page: int) -> dict[str, set[int]]:
+    """Per component, the positions of `key` that `pages` hold."""
+    held = cached_positions(Snapshot(), key, ())
+    ends = {stamp: position for position, stamp in enumerate(stamps_of(key)) if (position + 1) % page == 0}
+    for stored in pages:
         for stamp in stored.stamps & ends.keys():
             last = ends[stamp]
             held[stored.component].update([last] if stored.component == MAMBA else range(last + 1 - page, last + 1))
     return held
 
 
-class StorageDuties:
-    """Both duties span steps: a backup is stored, and a prefetch ends, some polls after it starts."""
+class Write(NamedTuple):
+    key: Prefix
+    component: str
+    positions: set[int]
+    facts: frozenset[str] = frozenset()
 
-    def __init__(self) -> None:
-        self.disturbed = False  # a failure or a loss was injected, so pages may be missing by right
-        self.owed: list[tuple[Prefix, str, set[int]]] = []
-        self.prefetch: tuple[str, Prefix, int] | None = None  # the request, its key, the length that it is owed
-        self.settled = False
+
+@dataclass
+class Prefetch:
+    key: Prefix
+    start: int
+    owed: int
+    has_ended: bool = False
+
+
+class StorageDuties:
+    def __init__(self, waits_for_prefetch: bool) -> None:
+        self.waits_for_prefetch = waits_for_prefetch
+        self.writes: list[Write] = []
+        self.prefetches: dict[str, Prefetch] = {}
+        self.believed_stored: list[StoredPage] = []  # lost, and no query has shown that yet
 
     def check(self, step: Step) -> Iterator[Violation]:
-        self.disturbed |= step.operation in ("fail_storage", "lose_page")
         yield from self._backups_are_stored(step)
-        yield from self._prefetch_restores(step)
+        yield from self._prefetches_restore(step)
 
     def _backups_are_stored(self, step: Step) -> Iterator[Violation]:
         settings = step.serving.tree
-        for call in step.named("commit_backup"):
-            end = len(call.args["node"].units)
-            for component, slots in call.args["slots"].items():
-                self.owed.append(
-                    (
-                        call.args["node"],
-                        component,
-                        {end - 1} if component != FULL else set(range(end - len(slots), end)),
-                    )
-                )
-        if settings.buffer_only:
-            # A queued write is dropped if its node is evicted or split first, so only undisturbed ones are owed.
-            if step.before.nodes != step.after.nodes or step.named("reset"):
-                self.owed.clear()
-            for insert in (
-                step.named("insert")[-1:] if not step.before.pending and len(step.named("insert")) == 1 else ()
-            ):
-                self.owed += [(node, FULL, {len(node.units) - 1}) for node in insert.result["backups"]]
+        self.writes += _staged_writes(step) if settings.buffer_only else _host_writes(step)
+        # Under buffer_only a queued write reads from the device, so it goes when its node does.
+        if step.named(*STORAGE_LOSSES, *(DEVICE_LOSSES if settings.buffer_only else ())):
+            self.writes.clear()
+        if settings.buffer_only and step.named("page_lost"):
+            self.believed_stored += [page for name, page in step.before.stored.items() if name not in step.after.stored]
         if step.after.pending:
             return
-        owed, self.owed = self.owed, []
-        for key, component, positions in () if self.disturbed else owed:
-            if missing := positions - stored_positions(step.after, key, settings.page)[component]:
+        writes, self.writes = self.writes, []
+        pages = [*step.after.stored.values(), *self.believed_stored]
+        for key, component, positions, facts in writes:
+            if missing := positions - stored_positions(pages, key, settings.page)[component]:
                 label = LABELS[component]
                 summary = f"{label} at position {min(missing)} of {describe(key)} was backed up but never stored"
-                yield Violation(CHECK, f"{label} not stored", summary)
-                return
+                yield Violation(CHECK, f"{label} not stored", summary, facts=facts)
 
-    def _prefetch_restores(self, step: Step) -> Iterator[Violation]:
-        """Judged where nothing interferes: a request arrives, everything settles, and it is admitted."""
-        waiting, self.prefetch = self.prefetch, None
-        settled, self.settled = self.settled, False
-        if step.operation == "arrive" and not step.before.pending:
-            self.prefetch = self._owed_to_arrival(step)
-        elif waiting and step.operation == "settle" and not step.named("evict_host"):
-            self.prefetch, self.settled = waiting, True
-        elif waiting and settled and step.operation == "admit":
-            name, key, length = waiting
-            first = next(iter(step.named("admission")), None)
-            if first and first.args["request"] == name and first.result["admitted"] and first.result["hit"] < length:
-                lookup = step.lookups[0][0]
-                found = next(call for call in lookup.inner if call.name == "match")
-                if step.serving.tree.buffer_only or len(found.result["best"].units) < length:
-                    summary = (
-                        f"request {name} hits {first.result['hit']} tokens of {describe(key)}; {length} are stored"
-                    )
+    def _prefetches_restore(self, step: Step) -> Iterator[Violation]:
+        keys = {lookup.args["request"]: key for lookup, key in step.lookups}
+        found: dict[str, int] = {}  # by request: what its last lookup found, on the device or the host
+        disturbing = (*STORAGE_LOSSES, *DEVICE_LOSSES, "evict_host")
+        for call in step.calls:
+            name = call.args.get("request", "")
+            if call.name in disturbing:
+                self.prefetches.clear()
+            elif call.name == "prefetch" and not step.named(*disturbing, "insert"):
+                self._promise(step, call, keys[name])
+            elif call.name == "lookup":
+                found[name] = max((len(c.result["best"].units) for c in call.inner if c.name == "match"), default=0)
+            elif call.name == "admission" and (prefetch := self.prefetches.pop(name, None)):
+                hit = call.result["hit"]
+                if not step.serving.tree.buffer_only:
+                    # The prefetch has done its part once the tree holds the pages. hits-kept judges the rest.
+                    held = cached_positions(step.before, prefetch.key, (DEVICE, HOST))
+                    hit = max(found[name], usable_length(held, step.serving.tree, len(prefetch.key.units)))
+                if call.result["admitted"] and (prefetch.has_ended or self.waits_for_prefetch) and hit < prefetch.owed:
+                    summary = f"request {name} hits {hit} tokens of {describe(prefetch.key)}; {prefetch.owed} are stored"
                     yield Violation(CHECK, "not restored", summary)
+            elif call.name == "abort":
+                self.prefetches.pop(name, None)
+        if step.operation == "wait":
+            self.prefetches.clear()
+        elif step.operation == "settle":
+            for prefetch in self.prefetches.values():
+                self._end(prefetch)
 
-    def _owed_to_arrival(self, step: Step) -> tuple[str, Prefix, int] | None:
-        prefetch = next(iter(step.named("prefetch")), None)
-        if prefetch is None or prefetch.result["throttled"] or step.after.storage_will_fail:
-            return None
-        settings, key = step.serving.tree, step.lookups[0][1]
-        start = prefetch.args["start"]
-        stored = stored_positions(step.after, key, settings.page)
+    def _promise(self, step: Step, call: Call, key: Prefix) -> None:
+        if call.result["throttled"]:
+            return
+        settings, start = step.serving.tree, call.args["start"]
+        stored = stored_positions(list(step.after.stored.values()), key, settings.page)
         cached = cached_positions(step.after, key.cut(start), (DEVICE, HOST))
         held = {name: cached[name] | {at for at in stored[name] if at >= start} for name in stored}
-        return prefetch.args["request"], key, usable_length(held, settings, len(key.units))
+        self.prefetches.setdefault(
+            call.args["request"], Prefetch(key, start, usable_length(held, settings, len(key.units)))
+        )
+
+    def _end(self, prefetch: Prefetch) -> None:
+        """Its query has shown which Full pages are gone, so the next backup must write them again."""
+        prefetch.has_ended = True
+        asked = set(stamps_of(prefetch.key)[prefetch.start :])
+        self.believed_stored = [
+            page for page in self.believed_stored if page.component != FULL or not page.stamps <= asked
+        ]
+
+
+def _host_writes(step: Step) -> Iterator[Write]:
+    for call in step.named("commit_backup"):
+        key = call.args["node"]
+        end = len(key.units)
+        for component, slots in call.args["slots"].items():
+            yield Write(key, component, set(range(end - len(slots), end)) if component == FULL else {end - 1})
+
+
+def _adds_state(insert: Call, key: Prefix) -> bool:
+    return insert.args["key"] == key and insert.result["overlap"] == len(key.units) and not insert.result["state_existed"]
+
+
+def _staged_writes(step: Step) -> Iterator[Write]:
+    """A node that would crowd a staging pool is skipped, and its descendants with it."""
+    room = {component: len(view.pages) * view.page for (tier, component), view in step.after.pools.items() if tier == HOST}
+    for key in (key for insert in step.named("insert") for key in insert.result["backups"]):
+        end, node = len(key.units), step.after.nodes.get(key)
+        if node is None or end > room[FULL]:
+            continue
+        for component in (component for tier, component in node.slots if tier == DEVICE):
+            margin = (step.serving.tree.window or 0) + step.serving.tree.page + room[component] // 10
+            if component == MAMBA:
+                added = any(_adds_state(insert, key) for insert in step.named("insert"))
+                yield Write(key, MAMBA, {end - 1}, frozenset(["state added to a cached node"] if added else []))
+            elif component == FULL or end + margin <= room[component]:
+                yield Write(key, component, set(range(end - node.length, end)))

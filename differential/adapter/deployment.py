@@ -47,10 +47,7 @@ class Deployment:
                 if isinstance(op, ops.Flush) and not self.ranks[0].cache.transfers_in_flight():
                     self._each(lambda number: self.ranks[number].reset())
             case ops.Drain():
-                self._each(lambda number: self.ranks[number].drain_device())
-                if self.config.write_policy:
-                    self._settle()
-                    self._each(lambda number: self.ranks[number].drain_host())
+                self._drain()
             case ops.Work():
                 self._work(op)
             case _:
@@ -80,6 +77,17 @@ class Deployment:
         if ready:
             self._apply(op, ready)
         return bool(ready)
+
+    def _drain(self) -> None:
+        # Under write_back, storage writes can hold the whole host, so the device may take several rounds.
+        for _ in range(len(self.ranks[0].last.nodes) + 1):
+            self._each(lambda number: self.ranks[number].drain_device())
+            if not self.config.write_policy:
+                return
+            self._settle()
+            self._each(lambda number: self.ranks[number].drain_host())
+            if not self.ranks[0].cache.full_evictable_size():
+                return
 
     def _settle(self) -> None:
         tiers = [rank.transfers for rank in self.ranks if rank.transfers]

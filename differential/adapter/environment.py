@@ -32,26 +32,14 @@ def prepare(setup: Setup) -> Ready:
         hardware = torch.cuda.get_device_name()
     _warm_up(setup)
     if set(setup.tiers) != {"device"}:
+        from .hashing import require_page_hashing
+
         require_page_hashing()
     return Ready(sglang.__version__, str(location), str(torch.__version__), hardware)
 
 
 def enter_worker() -> None:
     quieten()
-
-
-def require_page_hashing() -> None:
-    from sglang.srt.mem_cache.cpp_utils.native_hash import ensure_native_hash
-
-    try:
-        ensure_native_hash()
-    except RuntimeError as error:
-        cause = str(error.__cause__ or error).strip().splitlines()[0][:200]
-        raise CannotCheck(
-            f"SGLang cannot build its page hashing, which the host and storage tiers need ({cause}). Install a C++ "
-            "compiler, ninja and the OpenSSL headers (Debian: apt-get install g++ ninja-build libssl-dev), "
-            "or choose --tiers device."
-        ) from None
 
 
 def _warm_up(setup: Setup) -> None:

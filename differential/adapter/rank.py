@@ -196,7 +196,6 @@ class Rank:
         if transfers:
             state.locks += snapshot.transfer_locks(stack, name)
             state.pending, state.stored = transfers.pending(), transfers.stored
-            state.storage_will_fail = bool(transfers.failures)
         self._poison_freed(state)
         self.last = state
         events = snapshot.take_events(stack) if self.config.kv_events else []

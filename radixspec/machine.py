@@ -1,0 +1,72 @@
+"""The generator and the lockstep runner as a Hypothesis state machine. It runs SGLang in the test's own process.
+
+from radixspec.machine import CacheMachine
+
+TestCache = CacheMachine.TestCase
+"""
+
+from contextlib import ExitStack
+from random import Random
+
+import msgspec
+from hypothesis import HealthCheck, note, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
+
+from radixspec.differential.case import make_case
+from radixspec.differential.config import TIERS
+from radixspec.differential.generator import Workload, draw_config
+from radixspec.differential.known import load_known
+from radixspec.differential.lockstep import Lockstep, lockstep
+from radixspec.differential.operations import ENDING, Op
+
+from .story import tell_config, tell_operation
+
+
+class CacheMachine(RuleBasedStateMachine):
+    """Subclass it to choose other cores, tiers or known findings."""
+
+    cores: tuple[str, ...] = ("python", "rust")
+    tiers: tuple[str, ...] = TIERS
+    known = tuple(load_known())
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.resources = ExitStack()
+        self.runner: Lockstep | None = None
+        self.ops: list[Op] = []
+
+    @initialize(rng=st.randoms(note_method_calls=False))
+    def build(self, rng: Random) -> None:
+        config = draw_config(rng, self.tiers)
+        note(tell_config(config))
+        self.workload = Workload(rng, config)
+        self.runner = self.resources.enter_context(lockstep(config, self.cores, known=self.known))
+        self._take()
+
+    @rule(rng=st.randoms(note_method_calls=False))
+    def operate(self, rng: Random) -> None:
+        self.workload.rng = rng
+        self._take(self.workload.draw())
+
+    def teardown(self) -> None:
+        with self.resources:
+            if self.runner and not self.runner.outcome.new:
+                self._take(*ENDING)
+
+    def _take(self, *ops: Op) -> None:
+        assert self.runner is not None
+        for op in ops:
+            if not self.runner.over:
+                note(tell_operation(op))
+                self.ops.append(op)
+                self.runner.step(op)
+        if failure := self.runner.outcome.worst():
+            violation = failure.violation
+            case = msgspec.json.encode(make_case(self.workload.config, *self.ops)).decode()
+            headline = f"{violation.kind} / {violation.check}: {violation.summary} ({failure.core})"
+            raise AssertionError("\n".join([headline, *violation.details, f"For radixspec replay: {case}"]))
+
+
+# The first example pays for SGLang's lazy imports, and a step's time says nothing about its correctness.
+CacheMachine.TestCase.settings = settings(deadline=None, suppress_health_check=list(HealthCheck))

@@ -1,0 +1,128 @@
+"""Kinds of fault that SGLang's cache has had, each as an edit to a scratch copy, with the checks that may report it."""
+
+from typing import NamedTuple
+
+from scratch import Edit
+
+CORE = "mem_cache/unified_cache/unified_tree_core.py"
+BASE = "mem_cache/unified_cache/components/base.py"
+SWA = "mem_cache/unified_cache/components/swa.py"
+MAMBA = "mem_cache/unified_cache/components/mamba.py"
+CACHE = "mem_cache/unified_radix_cache.py"
+PIPELINE = "mem_cache/buffer_mode/pipeline.py"
+
+
+class Fault(NamedTuple):
+    tiers: str
+    checks: str
+    edits: tuple[Edit, ...]
+
+
+def fault(tiers, checks, *edit_fields):
+    return Fault(tiers, checks, tuple(Edit(*edit_fields[at : at + 4]) for at in range(0, len(edit_fields), 4)))
+
+
+DOUBLE_FREE_AT_THE_FLOOR = Edit(CORE, "_insert_overlap_step", "FreeDeviceKVFullOnly", "FreeDeviceKV")
+
+# fmt: off
+FAULTS = {
+    "full_only_free_leaks_live_swa": fault(
+        "device", "no-exception slot-ownership result",
+        CORE, "_insert_overlap_step", "FreeDeviceKV(", "FreeDeviceKVFullOnly("),
+    "gate_left_on_for_the_ring": fault(
+        "device", "hits-kept result",
+        "mem_cache/kv_cache_builder.py", "swa_gates_tree_prefix_match", "", "return True"),
+    "split_makes_the_tail_fresh": fault(
+        "device", "result",
+        CORE, "_split_node", "", "self._for_each_component_lru(child, UnifiedLRUList.reset_node_mru)"),
+    "floor_not_rounded_to_pages": fault(
+        "device", "hits-kept checkpoint",
+        "mem_cache/kv/alloc/demand.py", "retained_window_tokens", "", "return sliding_window_size"),
+    "waiting_request_keeps_stale_state_source": fault(
+        "device", "content",
+        MAMBA, "finalize_match_result_in_cache", "req is not None and", "False and"),
+    "revival_frees_locked_full": fault(
+        "device", "lock-holders slot-ownership content",
+        SWA, "_recover_from_incoming", "lock_ref > 0", "lock_ref < 0"),
+    "partial_page_free_leaves_mappings": fault(
+        "device", "slot-ownership no-exception",
+        "mem_cache/allocator/swa.py", "_expand_to_full_pages", "", "return indices"),
+    "key_cut_at_branch_keeps_later_state": fault(
+        "device", "content checkpoint",
+        SWA, "prepare_for_caching_req", "self.cache.is_mamba_enabled", "False"),
+    "result_field_left_at_default": fault(
+        "device", "result",
+        SWA, "finalize_match_result_in_tree_core", "=branching_seqlen", "=None"),
+    "optional_checkpoint_raises": fault(
+        "device,host", "no-exception",
+        MAMBA, "prepare_for_caching_req", "_try_alloc_mamba_slot", "_alloc_mamba_slot"),
+
+    "host_tier_fills_and_is_never_read": fault(
+        "host", "hits-kept result",
+        SWA, "create_match_validator", "self.gates_prefix_match",
+        "self.gates_prefix_match or self.tree_core.enable_hicache"),
+    "no_wait_for_a_loading_layer": fault(
+        "host", "content no-exception",
+        "managers/cache_controller.py", "wait_until", "", "return"),
+    "no_wait_for_a_loading_state": fault(
+        "host", "content",
+        "mem_cache/kv/router.py", "wait_for_part", "", "return"),
+    "no_wait_in_writing_check": fault(
+        "host,storage", "content",
+        CACHE, "writing_check", "ack.finish_event.synchronize()", "pass"),
+    "no_write_back_fence": fault(
+        "host", "content",
+        CACHE, "_fence_write_back_on_streams", "current_stream.wait_event", "id"),
+    "split_loses_swa_host_lock": fault(
+        "host", "lock-holders no-exception",
+        SWA, "redistribute_on_node_split", "if parent_cd.host_value is None:",
+        "parent_cd.host_lock_ref = 0\n        if parent_cd.host_value is None:"),
+    "write_back_drops_inner_state": fault(
+        "host", "write-policy result",
+        MAMBA, "_evict_internal_state", "self.tree_core.is_write_back", "False"),
+    "chunks_start_no_backup": fault(
+        "host", "write-policy checkpoint",
+        CACHE, "_checkpoint_into_tree", "req.kv.cache_inserted_len",
+        "req.kv.cache_inserted_len if up_to >= len(req.origin_input_ids) else up_to"),
+    "leaf_split_at_floor_not_backed_up": fault(
+        "host", "write-policy result",
+        CORE, "_should_backup_after_insert", "",
+        "if state.is_new_leaf and state.target_node.parent is not state.node:\n    return False"),
+    "split_under_backup_loses_event": fault(
+        "host", "event-mirror no-exception",
+        CACHE, "_replace_pending_write_through_node", "", "return"),
+    "demotion_without_a_backup": fault(
+        "host", "no-exception",
+        CACHE, "_evict_device_walk", "elif self.tree_core.is_backuped(node_id)", "elif True"),
+    "refused_load_back_leaves_unfilled_state": fault(
+        "host", "content",
+        MAMBA, "finalize_load_back", "", "if not success:\n    return"),
+    "ranks_take_acks_at_their_own_pace": fault(
+        "host", "rank-agreement",
+        CACHE, "_all_reduce_attn_groups", "", "return"),
+
+    "nodes_from_storage_not_announced": fault(
+        "storage", "event-mirror",
+        CORE, "insert_host", "self.kv_events.record_store", "(lambda *a, **k: None)"),
+    "storage_keys_ignore_namespace": fault(
+        "storage", "content",
+        "mem_cache/utils.py", "storage_namespace_seed", "", "return None"),
+    "storage_is_never_read": fault(
+        "storage", "storage",
+        CACHE, "prefetch_from_storage", "", "return None"),
+    "storage_is_never_written": fault(
+        "storage", "storage",
+        CACHE, "write_backup_storage", "", "return None"),
+    "staged_load_targets_slots_that_its_insert_frees": fault(
+        "storage", "no-exception content slot-ownership",
+        PIPELINE, "prepare_staged_prefetch", "joint_len >= staged_end", "False",
+        PIPELINE, "prepare_staged_prefetch", "_anchor(key)", "_anchor(key[: f.matched_len])"),
+    "rank_with_failed_backup_skips_a_collective": fault(
+        "storage", "rank-agreement",
+        CACHE, "_drain_backup", "n_backup is not None", "n_backup is not None and written == requested"),
+    "rank_a_page_short_decides_alone": fault(
+        "storage", "rank-agreement",
+        "mem_cache/hybrid_cache/hybrid_cache_controller.py", "_sync_prefetch_hit_query",
+        "self._all_reduce", "(lambda *arguments: None)"),
+}
+# fmt: on

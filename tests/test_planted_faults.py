@@ -1,0 +1,73 @@
+"""The gate finds each kind of fault by generating cases, shrinks it, and tells it."""
+
+import re
+
+import pytest
+from faults import CORE, DOUBLE_FREE_AT_THE_FLOOR, FAULTS
+from scratch import INSTALLED, Edit, new_findings, radixspec, report_of, scratch_sglang, writable
+
+RUST_ADAPTER = "mem_cache/rust_tree_core/adapter.py"
+
+
+def gate(folder, *edits, options=("--cores", "python"), tiers="device"):
+    copy = scratch_sglang(folder, *edits)
+    common = ("--sglang", copy, "--jobs", 1, "--fail-fast", "--tiers", tiers)
+    return new_findings(report_of("check", *common, *options, cwd=folder, status=1))
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_fault_is_found_and_shrunk(name, tmp_path):
+    fault = FAULTS[name]
+    (finding,) = gate(tmp_path, *fault.edits, tiers=fault.tiers)
+    assert finding["check"] in fault.checks.split(), finding
+    assert finding["generated"]
+    assert finding["ops"] <= 16
+    assert (tmp_path / finding["case"]).is_file()
+
+
+def test_double_free_at_the_floor_is_short_and_replays(tmp_path):
+    (finding,) = gate(tmp_path, DOUBLE_FREE_AT_THE_FLOOR)
+    assert finding["kind"] == "contract"
+    assert finding["ops"] <= 8
+
+    again = radixspec("replay", finding["case"], "--sglang", tmp_path / "scratch", cwd=tmp_path)
+    assert again.returncode == 1
+    story = again.stdout.split("\nKNOWN")[0].split("\nFAIL  1 new")[0]
+    assert finding["summary"] in story
+    assert "<- here" in story
+    assert len([line for line in story.splitlines() if line]) <= 10
+    assert radixspec("replay", finding["case"], cwd=tmp_path).returncode == 0
+
+
+def test_field_that_only_python_fills_is_a_parity_finding(tmp_path):
+    edit = Edit(RUST_ADAPTER, "_match_result_from_binding", "result.swa_branching_seqlen", "None")
+    (finding,) = gate(tmp_path, edit, options=())
+    assert (finding["kind"], finding["field"]) == ("parity", "match.swa_branch")
+
+
+def test_hangs_crashes_and_panics_are_findings_and_the_run_goes_on(tmp_path):
+    copy = scratch_sglang(
+        tmp_path,
+        Edit(CORE, "dec_swa_lock_only", "", "while True:\n    pass"),
+        Edit(CORE, "evict_excess_path_states", "", "import ctypes\nctypes.string_at(0)"),
+        # Releasing a lock that nobody holds makes the Rust core panic.
+        Edit(RUST_ADAPTER, "dec_host_lock_ref", "", "self.dec_full_pin(node_id)"),
+    )
+    findings = new_findings(report_of("check", "--sglang", copy, "--jobs", 1, cwd=tmp_path, status=1))
+    told = {finding["check"]: finding for finding in findings}
+    assert "dec_swa_lock_only" in told["no-hang"]["details"][0]
+    assert "SIGSEGV" in told["no-crash"]["summary"]
+    assert told["no-exception"]["core"] == "rust"
+    assert all((tmp_path / finding["case"]).is_file() for finding in findings)
+
+
+def test_renamed_private_methods_raise_no_alarm(tmp_path):
+    copy = scratch_sglang(tmp_path)
+    private = set(re.findall(r"    def (_[a-z]\w+)\(", (INSTALLED / "srt" / CORE).read_text()))
+    assert len(private) > 50
+    pattern = re.compile(rf"\b({'|'.join(private)})\b")
+    for path in (INSTALLED / "srt" / "mem_cache").rglob("*.py"):
+        if pattern.search(source := path.read_text()):
+            writable(copy, path.relative_to(INSTALLED / "srt")).write_text(pattern.sub(r"\1_renamed", source))
+    report = report_of("fuzz", "--sglang", copy, "--seed", 7, "--budget", 8, "--jobs", 1, cwd=tmp_path, status=0)
+    assert report["steps"] > 0
