@@ -53,7 +53,9 @@ def record_behaviour():
         ranks = step(self, op)
         seen, state = ranks[0], ranks[0].snapshot
         results = [call.result for call in flatten(seen.calls) if call.name in RESULTS]
-        nodes = sorted(repr((name, node.length, sorted(node.slots), node.full_locks)) for name, node in state.nodes.items())
+        nodes = sorted(
+            repr((name, node.length, sorted(node.slots), node.full_locks)) for name, node in state.nodes.items()
+        )
         requests = [(name, len(view.row), view.shared, view.floor) for name, view in state.requests.items()]
         room = [view.available for view in state.pools.values()]
         visible = results, nodes, requests, room, state.sizes, list(state.stored), seen.events
@@ -143,7 +145,10 @@ def main():
     options = parser.parse_args()
 
     location = environment.prepare(Setup(None, ("python",), "cpu", TIERS, 1, KNOWN)).location
-    device_files, lower_files = ({os.path.normpath(f"{location}/srt/mem_cache/{name}.py") for name in names.split()} for names in (DEVICE_FILES, LOWER_FILES))
+    device_files, lower_files = (
+        {os.path.normpath(f"{location}/srt/mem_cache/{name}.py") for name in names.split()}
+        for names in (DEVICE_FILES, LOWER_FILES)
+    )
     files = device_files | lower_files
     record_behaviour()
     cases = [generate(seed) for seed in range(GATE_CASES + OTHER_CASES)]

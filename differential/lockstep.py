@@ -24,7 +24,6 @@ from .outcome import Failure, Outcome
 from .remarks import remark
 from .shadow import Shadow
 
-
 # Told which step a core is about to take, so that a hang or a crash can be placed.
 Starting = Callable[[int, str], None]
 
@@ -38,7 +37,9 @@ class Examiner:
 
     def __init__(self, config: Config) -> None:
         # A failure on the other rank can cost this one a page, so storage's duties are judged on single ranks.
-        duties = StorageDuties(config.prefetch_policy != "best_effort") if config.storage and config.ranks == 1 else None
+        duties = (
+            StorageDuties(config.prefetch_policy != "best_effort") if config.storage and config.ranks == 1 else None
+        )
         self.judge = Judge(config.serving(), config.kv_events, duties)
         self.shadow: Shadow | None = Shadow(config.settings())
 

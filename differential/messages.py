@@ -45,7 +45,7 @@ class Invoke(msgspec.Struct, tag=True):
     """Call a function of the adapter with JSON arguments, for work that is not a case."""
 
     function: str  # "module:name", below radixspec.differential.adapter
-    arguments: dict[str, Any] = {}  # noqa: RUF012
+    arguments: dict[str, Any] = {}
 
 
 class Ran(msgspec.Struct, tag=True):

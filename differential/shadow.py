@@ -47,7 +47,7 @@ def _evicted(freed: Freed, tier: str = DEVICE) -> Result:
 
 
 def _name(node: Node | None) -> Prefix | None:
-    return node and node.prefix()
+    return node.prefix() if node else None
 
 
 class Shadow:

@@ -103,7 +103,7 @@ def started(setup: Setup) -> Iterator[Target]:
             "PYTHONHASHSEED": "0",
             "TMPDIR": scratch,
             "OMP_NUM_THREADS": "1",
-            "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")]),  # for ninja
+            "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")]),  # CUDA's ninja
         }
         if setup.device == "cpu":
             environment["CUDA_VISIBLE_DEVICES"] = ""

@@ -28,7 +28,8 @@ def _path(state: Snapshot, prefix: Prefix) -> Iterator[Prefix]:
 
 def _covered(state: Snapshot, lock: LockView, pool: Pool, span: int) -> dict[int, int]:
     """By position: the slots in the last `span` positions of the lock's prefix."""
-    start, slots = len(lock.node.units) - span, {}
+    start = len(lock.node.units) - span
+    slots: dict[int, int] = {}
     for prefix in _path(state, lock.node):
         if len(prefix.units) <= start:
             break

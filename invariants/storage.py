@@ -94,7 +94,9 @@ class StorageDuties:
                     held = cached_positions(step.before, prefetch.key, (DEVICE, HOST))
                     hit = max(found[name], usable_length(held, step.serving.tree, len(prefetch.key.units)))
                 if call.result["admitted"] and (prefetch.has_ended or self.waits_for_prefetch) and hit < prefetch.owed:
-                    summary = f"request {name} hits {hit} tokens of {describe(prefetch.key)}; {prefetch.owed} are stored"
+                    summary = (
+                        f"request {name} hits {hit} tokens of {describe(prefetch.key)}; {prefetch.owed} are stored"
+                    )
                     yield Violation(CHECK, "not restored", summary)
             elif call.name == "abort":
                 self.prefetches.pop(name, None)
@@ -133,12 +135,16 @@ def _host_writes(step: Step) -> Iterator[Write]:
 
 
 def _adds_state(insert: Call, key: Prefix) -> bool:
-    return insert.args["key"] == key and insert.result["overlap"] == len(key.units) and not insert.result["state_existed"]
+    return (
+        insert.args["key"] == key and insert.result["overlap"] == len(key.units) and not insert.result["state_existed"]
+    )
 
 
 def _staged_writes(step: Step) -> Iterator[Write]:
     """A node that would crowd a staging pool is skipped, and its descendants with it."""
-    room = {component: len(view.pages) * view.page for (tier, component), view in step.after.pools.items() if tier == HOST}
+    room = {
+        component: len(view.pages) * view.page for (tier, component), view in step.after.pools.items() if tier == HOST
+    }
     for key in (key for insert in step.named("insert") for key in insert.result["backups"]):
         end, node = len(key.units), step.after.nodes.get(key)
         if node is None or end > room[FULL]:

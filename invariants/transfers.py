@@ -21,7 +21,7 @@ def check(step: Step) -> Iterator[Violation]:
 
 
 def host_fell_short(call: Call) -> bool:
-    return len(call.result["freed_on_host"].get(call.args["component"], ())) < call.args["quota"]
+    return bool(len(call.result["freed_on_host"].get(call.args["component"], ())) < call.args["quota"])
 
 
 def _acks_are_seen(step: Step) -> Iterator[Violation]:

@@ -28,7 +28,7 @@ def swa_to_back_up(tree: Tree, node: Node) -> list[Node]:
 
 
 def backup_plan(tree: Tree, node: Node) -> Plan:
-    plan = {part: [node] for part in (FULL, MAMBA) if part in node.device and part not in node.host}
+    plan: Plan = {part: [node] for part in (FULL, MAMBA) if part in node.device and part not in node.host}
     if window := swa_to_back_up(tree, node):
         plan[SWA] = window
     return plan

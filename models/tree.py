@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Final, NamedTuple
 
 FULL: Final = "full"
@@ -33,7 +34,7 @@ ROOT: Final = Prefix((None, None), ())
 
 def key_of(tokens: Sequence[int], namespace: Namespace, page: int, bigram: bool) -> Prefix:
     """Only whole pages are cached. Under EAGLE a position also depends on the next token."""
-    units: tuple[Unit, ...] = tuple(zip(tokens, tokens[1:], strict=False) if bigram else tokens)
+    units: tuple[Unit, ...] = tuple(pairwise(tokens) if bigram else tokens)
     return Prefix(namespace, units).cut(len(units) // page * page)
 
 

@@ -65,9 +65,9 @@ class Campaign:
 
     def _take(self, case: Case, outcome: Outcome, saved: bool) -> None:
         self._count(outcome)
-        for failure in outcome.failures:
-            if failure.known:
-                self._take_known(self.known[failure.known], failure, saved)
+        for listed in outcome.failures:
+            if listed.known:
+                self._take_known(self.known[listed.known], listed, saved)
         if (failure := outcome.worst()) is None:
             return
         self.deaths += failure.violation.check in FATAL_CHECKS

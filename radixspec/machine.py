@@ -13,12 +13,14 @@ from hypothesis import HealthCheck, note, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
+from radixspec.differential.adapter.hashing import require_page_hashing
 from radixspec.differential.case import make_case
 from radixspec.differential.config import TIERS
-from radixspec.differential.generator import Workload, draw_config
+from radixspec.differential.generator import draw_config
 from radixspec.differential.known import load_known
 from radixspec.differential.lockstep import Lockstep, lockstep
 from radixspec.differential.operations import ENDING, Op
+from radixspec.differential.workload import Workload
 
 from .story import tell_config, tell_operation
 
@@ -39,6 +41,8 @@ class CacheMachine(RuleBasedStateMachine):
     @initialize(rng=st.randoms(note_method_calls=False))
     def build(self, rng: Random) -> None:
         config = draw_config(rng, self.tiers)
+        if config.hashes_pages:
+            require_page_hashing()
         note(tell_config(config))
         self.workload = Workload(rng, config)
         self.runner = self.resources.enter_context(lockstep(config, self.cores, known=self.known))

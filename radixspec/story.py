@@ -69,6 +69,7 @@ def _prompt(prompt: ops.Prompt) -> str:
 
 
 def tell_operation(op: ops.Op) -> str:
+    words: list[str | int | None]
     match op:
         case ops.Admit():
             words = [", ".join(map(_prompt, op.prompts)) or "the next chunk", op.chunk and f"in chunks of {op.chunk}"]

@@ -122,4 +122,6 @@ TestCacheMachine.settings = QUICK
 
 def test_state_machine_reports_a_fault_with_its_case():
     with planted(FullComponent, "release_component_lock", nothing), pytest.raises(AssertionError, match="replay"):
-        run_state_machine_as_test(CacheMachine, settings=settings(QUICK, phases=[Phase.generate], report_multiple_bugs=False))
+        run_state_machine_as_test(
+            CacheMachine, settings=settings(QUICK, phases=[Phase.generate], report_multiple_bugs=False)
+        )

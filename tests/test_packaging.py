@@ -21,7 +21,9 @@ def test_wheel(tmp_path):
     zipfile.ZipFile(wheel).extractall(site)
 
     assert {path.name.split("-")[0] for path in site.iterdir()} == {"radixspec"}
-    needs = [line for line in next(site.glob("*/METADATA")).read_text().splitlines() if line.startswith("Requires-Dist")]
+    needs = [
+        line for line in next(site.glob("*/METADATA")).read_text().splitlines() if line.startswith("Requires-Dist")
+    ]
     assert needs
     assert not [line for line in needs if "sglang" in line or "torch" in line]
 

@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest import mock
@@ -16,11 +17,13 @@ from torch.utils.cpp_extension import get_default_build_root
 from radixspec.differential.errors import CannotCheck
 
 
+@cache
 def require_page_hashing() -> None:
     try:
         folder = _build_folder(Path(native_hash.__file__).parent)
+        with_ninja = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
         with (
-            mock.patch.dict(os.environ, TORCH_EXTENSIONS_DIR=str(folder)),
+            mock.patch.dict(os.environ, TORCH_EXTENSIONS_DIR=str(folder), PATH=with_ninja),
             mock.patch.object(native_hash, "__file__", str(folder / "native_hash.py")),
         ):
             native_hash.ensure_native_hash()

@@ -52,7 +52,9 @@ class Lanes:
 
     def decode(self, buffers: Sequence[Array] | None = None) -> Array:
         """[lanes, rows, words], each word the stamp that it holds."""
-        words = _library(self.tags).concatenate(buffers or self.buffers).reshape(len(self.names), -1, self.tags.shape[2])
+        words = (
+            _library(self.tags).concatenate(buffers or self.buffers).reshape(len(self.names), -1, self.tags.shape[2])
+        )
         return words ^ (self.tags * (words != BLANK))
 
 

@@ -167,12 +167,14 @@ class Rank:
             self.bare_locks[op.holder] = DEVICE, self.cache.lock(found.last_device_node, skip)
 
     def _unlock(self, holder: str, window_only: bool) -> None:
-        tier, lock = self.bare_locks.get(holder, (None, None))
+        if holder not in self.bare_locks:
+            return
+        tier, lock = self.bare_locks[holder]
         if tier == DEVICE and window_only and self.config.window:
             self.cache.release_swa(lock)
         elif tier == DEVICE:
             self.cache.unlock(self.bare_locks.pop(holder)[1])
-        elif tier == HOST:
+        else:
             self.cache.dec_host_lock_ref(lock.node_id, self.bare_locks.pop(holder)[1])
 
     def observe(self) -> Observation:

@@ -82,7 +82,7 @@ class Recorder:
         self.insert: Call | None = None
         self.receipts: dict[Any, int] = {}
         self.locks_taken = 0
-        for method in _public_methods(type(self.core)):
+        for method in _public_methods(self.core.__class__):
             if method not in QUERIES:
                 setattr(self.core, method, partial(self._call, method, getattr(self.core, method)))
 
@@ -269,9 +269,8 @@ class Recorder:
         return {component: slots for component, slots in carried.items() if slots}
 
     def on_build_backup_spec(self, result: Any, node: int) -> None:
-        self.log.note("plan_backup", node=self.name(node)).result = {
-            "sources": self._carried(*result, "device_indices")
-        }
+        sources = self._carried(result[0], result[1], "device_indices")
+        self.log.note("plan_backup", node=self.name(node)).result = {"sources": sources}
 
     def on_commit_backup(self, _: None, node: int, full: Any, transfers: Any) -> None:
         self.log.note("commit_backup", node=self.name(node), slots=self._carried(full, transfers, "host_indices"))

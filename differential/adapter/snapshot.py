@@ -104,7 +104,7 @@ def read_sizes(stack: Stack) -> dict[str, tuple[int, int]]:
 def read_request(stack: Stack, request: Any) -> RequestView:
     kv = request.kv
     row = stack.rows.req_to_token[kv.req_pool_idx, : kv.kv_allocated_len] if kv.holds_kv else None
-    states = (int(kv.mamba_pool_idx),) if kv.holds_mamba else ()
+    states: tuple[int, ...] = (int(kv.mamba_pool_idx),) if kv.holds_mamba else ()
     states += tuple(slot for slot in slots_of(kv.mamba_ping_pong_track_buffer) if slot >= 0)
     return RequestView(slots_of(row), kv.cache_protected_len if kv.holds_kv else 0, kv.get_evicted_seqlen(SWA), states)
 
