@@ -1,0 +1,78 @@
+"""prove and check, as a user runs them: they pass on the real SGLang, and name the input of a planted fault."""
+
+import pytest
+from scratch import Edit, new_findings, radixspec, report_of, scratch_sglang
+
+from radixspec.differential.known_refutations import load_known_refutations
+
+GATE = ("mem_cache/kv_cache_builder.py", "swa_gates_tree_prefix_match")
+MODE_RULE = ("arg_groups/hicache_hook.py", "validate_hicache_host_memory_mode")
+V4_POOLS = ("mem_cache/deepseek_v4_memory_pool.py", "_compressed_pool_infos")
+
+# Each fault's edit, the obligation that must report it, and what its counterexample must name.
+FAULTS = {
+    "gate_on_without_an_swa_host_pool": (
+        Edit(*GATE, "request_window is not None", "request_window is False"),
+        "layout_without_swa_host_pool_is_not_gated",
+        ["request window", "draft swa", "hicache"],
+    ),
+    "gate_off_too_widely": (
+        Edit(*GATE, "page_size > 1", "page_size > 0"),
+        "sglang_gate_equals_the_spec",
+        ["paged swa", "role decode", "page 1"],
+    ),
+    "buffer_only_keeps_write_back": (
+        Edit(*MODE_RULE, '== "write_back"', "is None"),
+        "sglang_never_runs_write_back_under_buffer_only",
+        ["--hicache-write-policy write_back", "--hicache-host-memory-mode buffer_only"],
+    ),
+    "rewrite_too_broad": (
+        Edit(*MODE_RULE, '== "write_back"', "is not None"),
+        "sglang_rewrites_no_other_policy",
+        ["--hicache-write-policy write_through_selective", "--hicache-host-memory-mode buffer_only"],
+    ),
+    "state_pools_indexed_by_stage_local_id": (
+        Edit(*V4_POOLS, "state_pools[layer]", "state_pools[layer - self.start_layer]"),
+        "sglang_transfers_each_layer_of_a_stage_to_its_own_pool",
+        ["stage [1,5)", "DeepSeek-V4", "[0,0,4,128,4,128,4,128]"],
+    ),
+}
+
+
+def test_prove_passes_and_says_how_each_obligation_was_settled(tmp_path):
+    report = report_of("prove", "--jobs", 1, cwd=tmp_path, status=0)
+
+    assert {finding["id"] for finding in report["findings"]} == {entry.id for entry in load_known_refutations()}
+    assert {obligation["status"] for obligation in report["obligations"]} == {"proved", "known"}
+    assert all(obligation["bounds"] for obligation in report["obligations"])
+    methods = {obligation["name"]: obligation["method"] for obligation in report["obligations"]}
+    assert not any("cannot be lifted" in method for method in methods.values())
+    assert methods["sglang_swa_validator_equals_the_spec"] == "z3, SGLang's code lifted"
+    assert methods["cores_match_small_trees_as_the_spec_does"] == "enumerated"
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_planted_fault_fails_check_and_its_input_is_named(name, tmp_path):
+    edit, obligation, named = FAULTS[name]
+    options = ("--sglang", scratch_sglang(tmp_path, edit), "--cores", "python", "--jobs", 1, "--fail-fast")
+    (finding,) = new_findings(report_of("check", *options, cwd=tmp_path, status=1))
+
+    assert finding["check"] == obligation
+    assert [words for words in named if words not in finding["summary"]] == []
+
+
+def test_fault_beyond_the_fuzzers_sizes_gets_a_case_that_replay_confirms(tmp_path):
+    edit = Edit(
+        "mem_cache/unified_cache/components/swa.py",
+        "create_match_validator",
+        ">= sliding_window_size",
+        ">= min(sliding_window_size, 300)",
+    )
+    options = ("--sglang", scratch_sglang(tmp_path, edit), "--cores", "python")
+    done = radixspec("check", *options, "--tiers", "device", "--jobs", 1, "--fail-fast", cwd=tmp_path)
+
+    assert done.returncode == 1
+    assert "sglang_swa_validator_equals_the_spec fails too" in done.stdout
+    assert "reached:" not in done.stdout
+    (case,) = (tmp_path / "out").iterdir()
+    assert radixspec("replay", case, *options, cwd=tmp_path).returncode == 1
