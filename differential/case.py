@@ -12,6 +12,8 @@ from .operations import Op
 
 FORMAT: Literal[1] = 1
 MAX_OPERATIONS = 100_000
+MOST_OPERATIONS_SEEN_SINGLY = 400
+_LOOKS_AT_A_LONG_CASE = 4
 
 
 class Case(Record, frozen=True):
@@ -23,6 +25,11 @@ class Case(Record, frozen=True):
 
 def make_case(config: Config, *ops: Op) -> Case:
     return Case(FORMAT, config, ops)
+
+
+def spacing_for(case: Case) -> int:
+    """Reading the state costs as much as the tree is large, so a long case gets a fixed number of looks."""
+    return 1 if len(case.ops) <= MOST_OPERATIONS_SEEN_SINGLY else len(case.ops) // _LOOKS_AT_A_LONG_CASE
 
 
 def load_case(path: Path) -> Case:

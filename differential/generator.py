@@ -11,7 +11,6 @@ from .config import RING_COMPRESSION, TIERS, Config
 from .workload import Workload
 
 LARGE_PAGE = 16
-GATE_CASES = 540
 
 
 def draw_config(rng: Random, tiers: tuple[str, ...] = TIERS) -> Config:

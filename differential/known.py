@@ -6,12 +6,14 @@ from typing import Any, Literal
 
 from msgspec import structs
 
+from radixspec.invariants.proofs.evidence import Counterexample
 from radixspec.invariants.violation import Kind, Violation
 
 from .config import Config, Record
+from .errors import CannotCheck
 from .files import read_versioned
 
-FORMAT = 1
+FORMAT: Literal[1] = 1
 BUNDLED = Path(__file__).with_name("known-findings.json")
 
 
@@ -40,11 +42,56 @@ class Known(Record, frozen=True):
         )
 
 
+class KnownRefutation(Record, frozen=True):
+    """The like for a proof obligation."""
+
+    id: str
+    reason: str
+    kind: Kind
+    check: str  # the obligation
+    field: str
+    inputs: dict[str, tuple[Any, ...]]  # the values that each of these inputs may have
+    case: str | None = None  # relative to the file
+
+    def covers(self, obligation: str, found: Counterexample) -> bool:
+        return (found.kind, obligation, found.field) == (self.kind, self.check, self.field) and all(
+            found.inputs.get(name) in values for name, values in self.inputs.items()
+        )
+
+
 class KnownFile(Record, frozen=True):
     format: Literal[1]
-    findings: tuple[Known, ...]
+    findings: tuple[Known, ...] = ()
+    obligations: tuple[KnownRefutation, ...] = ()
+
+    def __post_init__(self) -> None:
+        names = [entry.id for entry in self.entries]
+        if len(set(names)) < len(names):
+            raise ValueError(f"the id `{max(names, key=names.count)}` is used twice")
+
+    @property
+    def entries(self) -> list[Known | KnownRefutation]:
+        return [*self.findings, *self.obligations]
 
 
-def load_known(path: Path = BUNDLED) -> list[Known]:
-    entries = read_versioned(path, KnownFile, "known-findings file", FORMAT).findings
-    return [structs.replace(entry, case=str(path.parent / entry.case)) for entry in entries]
+def read_known(path: Path) -> KnownFile:
+    return read_versioned(path, KnownFile, "known-findings file", FORMAT)
+
+
+def load_known(*extra: Path, accepted: Path | None = None) -> KnownFile:
+    """The bundled entries and those of the files given, with the paths of their cases resolved."""
+    findings: list[Known] = []
+    obligations: list[KnownRefutation] = []
+    for path in dict.fromkeys((BUNDLED, *extra, *([accepted] if accepted and accepted.exists() else []))):
+        file = read_known(path)
+        if path == accepted and (entry := next((each for each in file.entries if each.kind != "spec"), None)):
+            raise CannotCheck(
+                f"{path} accepts the {entry.kind} finding `{entry.id}`, and only spec findings can be accepted. "
+                "Remove the entry, and fix the change."
+            )
+        findings += [structs.replace(entry, case=str(path.parent / entry.case)) for entry in file.findings]
+        obligations += [structs.replace(it, case=it.case and str(path.parent / it.case)) for it in file.obligations]
+    try:
+        return KnownFile(FORMAT, tuple(findings), tuple(obligations))
+    except ValueError as error:
+        raise CannotCheck(f"among the known-findings files {error}. Rename one.") from None

@@ -13,15 +13,18 @@ from radixspec.invariants.situations import situations, situations_in
 from radixspec.invariants.storage import StorageDuties
 from radixspec.invariants.violation import Violation
 
+from .adapter import PREDATES_SPEC
 from .adapter.deployment import Deployment, deployed
 from .adapter.exceptions import as_violation
+from .behaviour import digests, state_digest
 from .case import Case
 from .config import Config
 from .differences import step_differences
+from .errors import NotOffered
+from .frames import frame
 from .known import Known
-from .operations import ENDING, Op
+from .operations import ENDING, Drain, Op
 from .outcome import Failure, Outcome
-from .remarks import remark
 from .shadow import Shadow
 
 # Told which step a core is about to take, so that a hang or a crash can be placed.
@@ -32,26 +35,40 @@ def _unwatched(step: int, core: str) -> None:
     pass
 
 
+@dataclass(frozen=True)
+class Watch:
+    """How a case is run and judged."""
+
+    cores: Sequence[str]
+    device: str = "cpu"
+    known: Sequence[Known] = ()
+    explain: bool = False
+    record: bool = False
+    spacing: int = 1
+    starting: Starting = _unwatched
+
+
 class Examiner:
     """The invariants and the spec, following one rank of one core."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, every_step: bool) -> None:
         # A failure on the other rank can cost this one a page, so storage's duties are judged on single ranks.
         duties = (
             StorageDuties(config.prefetch_policy != "best_effort") if config.storage and config.ranks == 1 else None
         )
-        self.judge = Judge(config.serving(), config.kv_events, duties)
-        self.shadow: Shadow | None = Shadow(config.settings())
+        self.judge = Judge(config.serving(), config.kv_events, duties, PREDATES_SPEC, every_step)
+        self.shadow = Shadow(config.settings())
+        self.follows_spec = not PREDATES_SPEC
 
     def examine(self, seen: Observation, operation: str) -> tuple[list[Violation], set[str]]:
         step, violations = self.judge.judge(seen, operation)
         reached = set(situations(step))
-        if self.shadow:
+        if self.follows_spec:
             mismatch = self.shadow.follow(step)
             reached |= self.shadow.situations
             if mismatch:
                 violations.append(mismatch)
-                self.shadow = None  # it no longer describes this core; the invariants go on
+                self.follows_spec = False  # it no longer describes this core; the invariants go on
         return violations, reached
 
 
@@ -65,8 +82,8 @@ class Subject:
 
 
 class Lockstep:
-    def __init__(self, config: Config, known: Sequence[Known], explain: bool, starting: Starting) -> None:
-        self.config, self.known, self.explain, self.starting = config, known, explain, starting
+    def __init__(self, config: Config, watch: Watch) -> None:
+        self.config, self.watch, self.starting = config, watch, watch.starting
         self.subjects: list[Subject] = []
         self.outcome = Outcome(situations=Counter())
         self.index = 0
@@ -81,19 +98,28 @@ class Lockstep:
         except Exception as error:
             self._crashed(error, core)
 
-    def step(self, op: Op) -> None:
+    def step(self, op: Op, look: bool = True) -> None:
+        """Without `look`, the step's calls are judged together with the next one's."""
         operation = str(op.__struct_config__.tag)
         self.reached = set()
         seen: list[list[Observation]] = []
         for subject in self.subjects:
             self.starting(self.index, subject.core)
             try:
-                seen.append(subject.deployment.step(op))
+                subject.deployment.step(op)
+                seen += [subject.deployment.observe()] if look else []
             except Exception as error:
                 calls = flatten(subject.deployment.ranks[0].log.take())
                 self.reached = set(situations_in(call for call in calls if call.result))
                 self._crashed(error, subject.core)
                 return
+        self.outcome.steps += self.subjects[0].deployment.ranks[0].log.take_activity()
+        if look:
+            self._judge(seen, operation)
+        self.index += 1
+
+    def _judge(self, seen: list[list[Observation]], operation: str) -> None:
+        spec_had_stopped = any(not examiner.follows_spec for examiner in self.subjects[0].examiners)
         found = [
             (violation, subject.core)
             for subject, ranks in zip(self.subjects, seen, strict=True)
@@ -103,13 +129,19 @@ class Lockstep:
             self._record(violation, core)
         if len(seen) > 1 and self.compares_cores:
             self._compare_cores(seen[0][0], seen[1][0])
-        self.outcome.steps += bool(seen[0][0].calls)
+        admissions = (call.result for call in seen[0][0].calls if call.name == "admission")
+        self.outcome.hit_tokens += sum(result["hit"] for result in admissions if result["admitted"])
         self.outcome.kernels |= seen[0][0].kernels
         for name in self.reached:
             self.outcome.situations[name] += 1
-        if self.explain:
-            self.outcome.remarks.append(remark(seen[0][0]))
-        self.index += 1
+        by_core = {subject.core: ranks[0] for subject, ranks in zip(self.subjects, seen, strict=True)}
+        if self.watch.record:
+            self.outcome.ending = [*self.outcome.ending[-2:], state_digest(seen[0][0], operation)]
+            for core, each in by_core.items():
+                self.outcome.behaviour.setdefault(core, []).append(digests(each))
+        if self.watch.explain:
+            spec = None if spec_had_stopped or PREDATES_SPEC else self.subjects[0].examiners[0].shadow.snapshot()
+            self.outcome.frames.append(frame(by_core, spec))
 
     def _examine(
         self, subject: Subject, ranks: list[Observation], first: list[Observation], operation: str
@@ -119,7 +151,7 @@ class Lockstep:
             if subject is not self.subjects[0] and same:
                 subject.unexamined.append((ranks, operation))
                 return []
-            subject.examiners = [Examiner(self.config) for _ in ranks]
+            subject.examiners = [Examiner(self.config, self.watch.spacing == 1) for _ in ranks]
             for earlier, earlier_operation in subject.unexamined:
                 for examiner, seen in zip(subject.examiners, earlier, strict=True):
                     examiner.examine(seen, earlier_operation)
@@ -144,7 +176,8 @@ class Lockstep:
         self.over = True
 
     def _record(self, violation: Violation, core: str) -> None:
-        known = next((entry.id for entry in self.known if entry.covers(violation, self.config, self.reached)), None)
+        covering = (entry.id for entry in self.watch.known if entry.covers(violation, self.config, self.reached))
+        known = next(covering, None)
         failure = Failure(violation, self.index, core, known)
         if not self.outcome.find(failure.signature):
             self.outcome.failures.append(failure)
@@ -159,32 +192,25 @@ def _decisions(seen: Observation) -> Observation:
 
 
 @contextmanager
-def lockstep(
-    config: Config,
-    cores: Sequence[str],
-    device: str = "cpu",
-    known: Sequence[Known] = (),
-    explain: bool = False,
-    starting: Starting = _unwatched,
-) -> Iterator[Lockstep]:
-    with deployed(config, device) as start:
-        runner = Lockstep(config, known, explain, starting)
-        for core in cores:
+def lockstep(config: Config, watch: Watch) -> Iterator[Lockstep]:
+    with deployed(config, watch.device) as start:
+        runner = Lockstep(config, watch)
+        for core in watch.cores:
             runner.start(core, start)
         yield runner
 
 
-def run_case(
-    case: Case,
-    cores: Sequence[str],
-    device: str = "cpu",
-    known: Sequence[Known] = (),
-    explain: bool = False,
-    starting: Starting = _unwatched,
-) -> Outcome:
-    with lockstep(case.config, cores, device, known, explain, starting) as runner:
-        for op in case.ops + ENDING:
-            if runner.over:
-                break
-            runner.step(op)
-        return runner.outcome
+def run_case(case: Case, watch: Watch) -> Outcome:
+    try:
+        with lockstep(case.config, watch) as runner:
+            for number, op in enumerate(case.ops + ENDING, 1):
+                if runner.over:
+                    break
+                # A drain is bounded by the nodes that were last seen.
+                is_near_drain = number > len(case.ops) or any(
+                    isinstance(it, Drain) for it in case.ops[number : number + 1]
+                )
+                runner.step(op, look=number % watch.spacing == 0 or is_near_drain)
+            return runner.outcome
+    except NotOffered as feature:
+        return Outcome(skipped=str(feature))

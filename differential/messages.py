@@ -1,12 +1,18 @@
 """What the command line and a target's server say to each other."""
 
+import sys
 from typing import Any
 
 import msgspec
 
 from .case import Case
-from .known import Known
+from .known import KnownFile
 from .outcome import Outcome
+
+
+class Crate(msgspec.Struct):
+    folder: str
+    maturin: str
 
 
 class Setup(msgspec.Struct):
@@ -15,7 +21,11 @@ class Setup(msgspec.Struct):
     device: str
     tiers: tuple[str, ...]
     jobs: int
-    known: list[Known]
+    known: KnownFile
+    python: str = sys.executable
+    override: str | None = None  # the user's additions to the adapter
+    crate: Crate | None = None
+    traced: tuple[str, ...] = ()  # files below the package
 
 
 class Ready(msgspec.Struct, tag=True):
@@ -23,15 +33,33 @@ class Ready(msgspec.Struct, tag=True):
     location: str
     torch: str
     hardware: str
+    predates_spec: bool
+    rust_binary: str | None
+    core_methods: list[str]
+    unset_options: list[str]
 
 
 class Refused(msgspec.Struct, tag=True):
     reason: str
+    see_log: bool = False
 
 
 class Run(msgspec.Struct, tag=True):
     case: Case
     explain: bool = False
+    record: bool = False  # each step's behaviour, and every point that the case reaches
+    spacing: int = 1  # the state is read after every so many operations
+
+
+class Trial(msgspec.Struct, tag=True):
+    """Plant a mutant in a process of its own, and run cases until one fails."""
+
+    file: str
+    index: int
+    cases: list[tuple[int, int]]  # each by its number in the gate's order, with the digest of its unmutated run
+    gate_size: int  # later cases only show whether behaviour changed
+    patience: int  # how many cases may show no change before the rest are spared
+    seed: int
 
 
 class Shrink(msgspec.Struct, tag=True):
@@ -60,8 +88,15 @@ class Returned(msgspec.Struct, tag=True):
     value: Any
 
 
-Task = Run | Shrink | Invoke
-Reply = Ran | Shrunk | Returned | Refused
+class Tried(msgspec.Struct, tag=True):
+    failed_in: int | None  # the first case that failed
+    changed_in: int | None  # the first whose behaviour was not the unmutated one
+    check: str = ""
+    cases: int = 0
+
+
+Task = Run | Shrink | Invoke | Trial
+Reply = Ran | Shrunk | Returned | Tried | Refused
 
 
 class Order(msgspec.Struct):

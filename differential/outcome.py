@@ -1,11 +1,17 @@
 """What came of running a case, in a form that crosses process boundaries."""
 
+import zlib
+from typing import Any
+
 from msgspec import Struct, field
 
 from radixspec.invariants.violation import Violation
 
+from .behaviour import Digests
+from .frames import Frame
+
 FATAL_CHECKS = ("no-hang", "no-crash")
-_SEVERITY = {"contract": 0, "parity": 1, "spec": 2}
+_SEVERITY = {"contract": 0, "parity": 1, "spec": 2, "change": 3}
 
 
 class Failure(Struct):
@@ -24,7 +30,14 @@ class Outcome(Struct):
     steps: int = 0  # those in which something happened
     situations: dict[str, int] = field(default_factory=dict)
     kernels: set[str] = field(default_factory=set)  # the transfer kernels that ran
-    remarks: list[str] = field(default_factory=list)  # one per step, when a story was asked for
+    hit_tokens: int = 0
+    skipped: str = ""  # the feature that the target lacks
+    seconds: float = 0.0  # of CPU
+    methods: set[str] = field(default_factory=set)  # the core's, when this worker first sees them called
+    points: set[int] = field(default_factory=set)  # of the traced files
+    behaviour: dict[str, list[Digests]] = field(default_factory=dict)  # by core, then by step
+    ending: list[Any] = field(default_factory=list)  # when recorded: the last state, and how it drains
+    frames: list[Frame] = field(default_factory=list)  # one per step, when a story was asked for
 
     @property
     def new(self) -> list[Failure]:
@@ -32,6 +45,10 @@ class Outcome(Struct):
 
     def worst(self) -> Failure | None:
         return min(self.new, key=lambda failure: _SEVERITY[failure.violation.kind], default=None)
+
+    def digest(self) -> int:
+        """Of the behaviour, and of what failed."""
+        return zlib.crc32(repr([self.behaviour, [failure.signature for failure in self.new]]).encode())
 
     def find(self, signature: str) -> Failure | None:
         return next((failure for failure in self.failures if failure.signature == signature), None)

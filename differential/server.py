@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import gc
 import os
+import runpy
+import shutil
 import sys
 import traceback
 from collections import deque
 from multiprocessing.connection import Connection, wait
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from . import tracing
 from .errors import CannotCheck
 from .messages import Answer, Order, Ready, Refused, Setup
+from .repository import OVERRIDE
 
 if TYPE_CHECKING:
     from .worker import Worker
@@ -25,26 +29,44 @@ def main(descriptor: int) -> None:
     setup = msgspec.json.decode(client.recv_bytes(), type=Setup)
     # The collector would slow the import by a third, and later walk, and so copy, all of SGLang in every worker.
     gc.disable()
-    greeting = _load(setup)
+    greeting = _greeting(setup)
     gc.freeze()
     gc.enable()
     client.send_bytes(msgspec.json.encode(greeting))
     try:
         if isinstance(greeting, Ready):
             _serve(client, setup)
+        else:
+            client.poll(None)  # the client may still read the log
     finally:
+        shutil.rmtree(os.environ["TMPDIR"], ignore_errors=True)  # the client cannot, if it was killed
         os.killpg(0, 9)  # this process leads a group of its own, so no worker outlives the client
 
 
-def _load(setup: Setup) -> Ready | Refused:
+def load(setup: Setup) -> Ready:
     if setup.sglang:
         sys.path.insert(0, setup.sglang)
-    try:
-        from .adapter import environment
+    tracing.trace(setup.traced)
+    if setup.override:
+        runpy.run_path(setup.override)
+    from .adapter import environment
 
-        return environment.prepare(setup)
+    return environment.prepare(setup)
+
+
+def spawned(setup: Setup, *arguments: Any) -> None:
+    """A worker that is not a fork must load SGLang as the server did, before anything else imports it."""
+    load(setup)
+    from .worker import serve
+
+    serve(setup, *arguments)
+
+
+def _greeting(setup: Setup) -> Ready | Refused:
+    try:
+        return load(setup)
     except CannotCheck as error:
-        return Refused(str(error))
+        return Refused(str(error), error.see_log)
     except Exception as error:
         frame = next(f for f in reversed(traceback.extract_tb(error.__traceback__)) if not f.filename.startswith("<"))
         if isinstance(error, ModuleNotFoundError) and error.name in ("sglang", "torch"):
@@ -54,7 +76,7 @@ def _load(setup: Setup) -> Ready | Refused:
             )
         return Refused(
             f"this SGLang cannot be loaded. {type(error).__name__}: {error}\n  at {frame.filename}:{frame.lineno}\n"
-            "Mend the import, install what it lacks, or use SGLang 1.0.1."
+            f"Mend the import or install what it lacks. If a name has moved, supply it in {OVERRIDE}."
         )
 
 

@@ -6,11 +6,12 @@ import itertools
 import os
 import socket
 import subprocess
-import sys
 import tempfile
 from collections import deque
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cached_property
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, TypeVar
@@ -24,16 +25,8 @@ from .messages import Answer, Invoke, Order, Ready, Refused, Reply, Returned, Se
 
 T = TypeVar("T", bound=Task)
 _BOOT = "import sys; from radixspec.differential.server import main; main(int(sys.argv[1]))"
-QUEUED_PER_JOB = 4
-
-
-def find_sglang(folder: Path) -> Path:
-    """The folder to import from: the one given, a checkout's python/, or the parent of the package itself."""
-    folder = folder.absolute()
-    for candidate in (folder, folder / "python", *([folder.parent] if folder.name == "sglang" else [])):
-        if (candidate / "sglang" / "srt").is_dir():
-            return candidate
-    raise CannotCheck(f"{folder} holds no sglang package. Give --sglang a checkout, or a folder that holds sglang/.")
+QUEUED_PER_JOB = 8
+MOST_QUEUED = 128
 
 
 class Target:
@@ -41,18 +34,25 @@ class Target:
         self.setup, self.connection, self.log = setup, connection, log
         self.numbers = itertools.count()
         self.answers: dict[int, Reply] = {}
-        connection.send_bytes(msgspec.json.encode(setup))
-        greeting = self._receive(Ready | Refused)
+        # A thread sends, since the server stops reading while its answers are not read.
+        self.sender = ThreadPoolExecutor(1)
+        self.sender.submit(connection.send_bytes, msgspec.json.encode(setup))
+
+    @cached_property
+    def about(self) -> Ready:
+        """It waits for SGLang's import, so targets that are started together import together."""
+        greeting: Ready | Refused = self._receive(Ready | Refused)
         if isinstance(greeting, Refused):
-            raise CannotCheck(greeting.reason)
-        self.about: Ready = greeting
+            raise CannotCheck(greeting.reason + f"\n{self._last_lines(30)}" * greeting.see_log)
+        return greeting
 
     def submit(self, task: Task) -> int:
         number = next(self.numbers)
-        self.connection.send_bytes(msgspec.json.encode(Order(number, task)))
+        self.sender.submit(self.connection.send_bytes, msgspec.json.encode(Order(number, task)))
         return number
 
     def reply_to(self, number: int) -> Reply:
+        assert self.about
         while number not in self.answers:
             answer = self._receive(Answer)
             self.answers[answer.number] = answer.reply
@@ -73,7 +73,7 @@ class Target:
         sent: deque[tuple[T, int]] = deque()
         for task in tasks:
             sent.append((task, self.submit(task)))
-            if len(sent) >= QUEUED_PER_JOB * self.setup.jobs:
+            if len(sent) >= min(QUEUED_PER_JOB * self.setup.jobs, MOST_QUEUED):
                 oldest, number = sent.popleft()
                 yield oldest, self.reply_to(number)
         for task, number in sent:
@@ -83,10 +83,13 @@ class Target:
         try:
             return msgspec.json.decode(self.connection.recv_bytes(), type=kind)
         except (EOFError, ConnectionError):
-            tail = "\n".join(self.log.read_text(encoding="utf-8", errors="replace").splitlines()[-8:])
+            advice = f"See that {self.setup.python} is Python 3.11 or later, and imports SGLang"
             raise CannotCheck(
-                f"the process that loads SGLang died. See that SGLang imports. It said:\n{tail}"
+                f"the process that loads SGLang died. {advice}. It said:\n{self._last_lines(8)}"
             ) from None
+
+    def _last_lines(self, count: int) -> str:
+        return "\n".join(self.log.read_text(encoding="utf-8", errors="replace").splitlines()[-count:])
 
 
 @contextmanager
@@ -103,20 +106,22 @@ def started(setup: Setup) -> Iterator[Target]:
             "PYTHONHASHSEED": "0",
             "TMPDIR": scratch,
             "OMP_NUM_THREADS": "1",
-            "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")]),  # CUDA's ninja
+            "PATH": os.pathsep.join([str(Path(setup.python).parent), os.environ.get("PATH", "")]),  # for ninja
         }
         if setup.device == "cpu":
             environment["CUDA_VISIBLE_DEVICES"] = ""
         ours, theirs = socket.socketpair()
         with log.open("wb") as output, theirs:
             server = subprocess.Popen(
-                [sys.executable, "-P", "-c", _BOOT, str(theirs.fileno())],
+                [setup.python, "-P", "-c", _BOOT, str(theirs.fileno())],
                 env=environment, pass_fds=[theirs.fileno()], start_new_session=True,
                 stdin=subprocess.DEVNULL, stdout=output, stderr=output,
             )  # fmt: skip
-        try:
-            with Connection(ours.detach()) as connection:
-                yield Target(setup, connection, log)
-        finally:
-            os.killpg(server.pid, 9)
-            server.wait()
+        with Connection(ours.detach()) as connection:
+            target = Target(setup, connection, log)
+            try:
+                yield target
+            finally:
+                os.killpg(server.pid, 9)
+                server.wait()
+                target.sender.shutdown(cancel_futures=True)

@@ -58,7 +58,8 @@ def of_match(inputs: Inputs) -> Iterator[Case]:
     window, gated = inputs.get("window"), inputs.get("gated", True)
     lengths = [node[0] for node in inputs.get("nodes", ())] or [1, inputs.get("run", 1), inputs.get("length", 1)]
     mamba = inputs.get("mamba", window is None)
-    yield from _along_a_path(lengths, window, gated, mamba, bool(inputs.get("hicache")))
+    for hicache in {False, bool(inputs.get("hicache"))}:
+        yield from _along_a_path(lengths, window, gated, mamba, hicache)
 
 
 def of_insert(inputs: Inputs) -> Iterator[Case]:

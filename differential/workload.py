@@ -283,7 +283,14 @@ class Workload:
         if rng.random() < 0.55:
             self.settle()
         else:
-            stages: list[ops.Op] = [ops.Work("query"), ops.Poll(), ops.Work("read"), ops.Work("sync"), ops.Poll(), ops.Settle()]
+            stages: list[ops.Op] = [
+                ops.Work("query"),
+                ops.Poll(),
+                ops.Work("read"),
+                ops.Work("sync"),
+                ops.Poll(),
+                ops.Settle(),
+            ]
             cut = rng.randint(0, len(stages))
             self.script += stages[:cut]
             if rng.random() < 0.4:

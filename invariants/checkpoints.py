@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from radixspec.models.requests import Published
 from radixspec.models.tree import ROOT, Prefix
 
-from .history import Checkpoint, Step
+from .history import Checkpoint, Step, published_by
 from .observation import describe
 from .violation import Kind, Violation
 
@@ -38,8 +37,7 @@ def check(step: Step) -> Iterator[Violation]:
 
 def _inserts(checkpoint: Checkpoint) -> Iterator[Violation]:
     name = checkpoint.call.args["request"]
-    inserts = [call.args for call in checkpoint.call.inner if call.name == "insert" and call.args["key"].units]
-    made = [Published(*(args[field] for field in Published._fields)) for args in inserts]
+    made = published_by(checkpoint.call)
     if checkpoint.call.args["finished"] and not checkpoint.expected:
         # With no new state to publish, a finishing request may touch the prefix that it published before.
         made = [published for published in made if len(published.key.units) != checkpoint.request.shared]

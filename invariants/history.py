@@ -42,9 +42,14 @@ class Step:
         return [call for call in self.calls if call.name in names]
 
 
+def published_by(checkpoint: Call) -> list[Published]:
+    inserts = [call.args for call in checkpoint.inner if call.name == "insert" and call.args["key"].units]
+    return [Published(*(args[name] for name in Published._fields)) for args in inserts]
+
+
 class History:
-    def __init__(self, serving: Serving) -> None:
-        self.serving = serving
+    def __init__(self, serving: Serving, predates_spec: bool) -> None:
+        self.serving, self.predates_spec = serving, predates_spec
         self.requests: dict[str, Request] = {}
         self.writers: dict[int, tuple[Prefix, int]] = {}
         self.latest = Snapshot()
@@ -86,6 +91,8 @@ class History:
                 # A checkpoint is optional: it is skipped when no slot can be had for the state.
                 had_slot = args["finished"] or call.result["states_left"] or any(c.name == "insert" for c in call.inner)
                 expected = requests.checkpoint(self.serving, request, args["finished"], bool(had_slot))
+                if self.predates_spec:
+                    expected = published_by(call)  # when to publish was decided otherwise then
                 step.checkpoints.append(Checkpoint(call, request, expected, held))
             case "retract":
                 self.requests[name] = Request(

@@ -11,13 +11,18 @@ from .violation import Violation
 
 
 class Judge:
-    def __init__(self, serving: Serving, kv_events: bool, storage: StorageDuties | None) -> None:
-        self.history = History(serving)
+    def __init__(
+        self, serving: Serving, kv_events: bool, storage: StorageDuties | None, predates_spec: bool, every_step: bool
+    ) -> None:
+        """Some duties compare the states before and after one operation, so they need `every_step`."""
+        self.history = History(serving, predates_spec)
         # Causes come before their symptoms, since the first violation is the one that is told.
-        self.checks = [module.check for module in (ownership, locks, content, hits, checkpoints, eviction, transfers)]
+        self.checks = [ownership.check, *[locks.check_coverage] * every_step, locks.check_counts, content.check]
+        self.checks += [hits.check] * every_step + [checkpoints.check] * (not predates_spec)
+        self.checks += [eviction.check, *[transfers.check] * every_step]
         if kv_events:
             self.checks.append(EventMirror().check)
-        if storage:
+        if storage and every_step:
             self.checks.append(storage.check)
         self.checks.append(structure.check)
 

@@ -12,8 +12,7 @@ from .violation import LABELS, Violation, pool_label
 CHECK = "lock-holders"
 
 
-def check(step: Step) -> Iterator[Violation]:
-    yield from _nothing_covered_is_lost(step)
+def check_counts(step: Step) -> Iterator[Violation]:
     # Under buffer_only the staging pipeline holds locks of its own while it is busy.
     holders_known = "staging" not in step.after.pending
     yield from _counts_follow_holders(step.after, holders_known)
@@ -38,7 +37,7 @@ def _covered(state: Snapshot, lock: LockView, pool: Pool, span: int) -> dict[int
     return {position: slot for position, slot in slots.items() if position >= start}
 
 
-def _nothing_covered_is_lost(step: Step) -> Iterator[Violation]:
+def check_coverage(step: Step) -> Iterator[Violation]:
     before, after, settings = step.before, step.after, step.serving.tree
     if before.nodes == after.nodes:
         return

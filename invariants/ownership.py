@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from radixspec.models.tree import DEVICE, FULL, HOST, SWA, Prefix, Slots
 
 from .history import Step
-from .observation import Pool, PoolView, Snapshot, describe
+from .observation import Pool, PoolView, Snapshot, describe, show_tokens
 from .violation import Violation, pool_label
 
 CHECK = "slot-ownership"
@@ -15,10 +15,23 @@ FREE = "the free list"
 
 def check(step: Step) -> Iterator[Violation]:
     state = step.after
+    if state.mapping:
+        yield from _inserts_free_only_live_swa(step)
     for pool, view in state.pools.items():
         yield from _one_owner_each(state, pool, view)
     if state.mapping:
         yield from _mapping_agrees(state)
+
+
+def _inserts_free_only_live_swa(step: Step) -> Iterator[Violation]:
+    """An allocator may drop a second free silently, so the request for it is judged too."""
+    for insert in step.named("insert"):
+        full, swa = insert.args["full"], insert.args["swa"]
+        freed = set(insert.result["free_both"])
+        if twice := [at for at, slot in enumerate(full) if slot in freed and not swa[at]]:
+            details = (f"the insert frees Full and SWA at positions {show_tokens(twice)}, whose SWA was already gone",)
+            yield Violation(CHECK, "SWA freed twice", "an SWA slot was freed twice", details)
+            return
 
 
 def _holdings(state: Snapshot, pool: Pool) -> Iterator[tuple[Owner, Slots]]:

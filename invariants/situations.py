@@ -14,7 +14,7 @@ def _inside(call: Call, name: str) -> list[Call]:
 
 
 def _below_floor(call: Call) -> bool:
-    return bool(call.args["shared"] < min(call.args["floor"], call.result["overlap"]))
+    return bool(call.args["shared"] < min(call.args["floor"], call.result.get("overlap", 0)))
 
 
 # By the name of a call: the situations that it can show.

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Kind = Literal["contract", "parity", "spec"]
+Kind = Literal["contract", "parity", "spec", "change"]  # a change is what `diff` finds
 
 
 @dataclass(frozen=True)

@@ -10,16 +10,17 @@ from pathlib import Path
 
 import msgspec
 
-from radixspec.differential.case import Case, load_case, save_case
-from radixspec.differential.known import Known
+from radixspec.differential.case import Case, load_case, save_case, spacing_for
 from radixspec.differential.messages import Ran, Refused, Run, Shrink
 from radixspec.differential.outcome import FATAL_CHECKS, Failure, Outcome
 from radixspec.differential.target import Target
 
+from .baseline import Baseline
 from .report import Finding, Report
 
 MOST_FINDINGS = 8  # one bad change can break everything in many ways; past this they are only counted
 MOST_ERRORS = 25
+MOST_SIGHTINGS = 1000
 MOST_DEATHS = 5  # each hang costs seconds
 
 
@@ -30,44 +31,71 @@ class Cause:
 
 
 class Campaign:
-    def __init__(self, target: Target, report: Report, out: Path, announce: Callable[[], None]) -> None:
-        self.target, self.report, self.out, self.announce = target, report, out, announce
-        self.known = {entry.id: entry for entry in target.setup.known}
+    def __init__(
+        self, target: Target, report: Report, out: Path, announce: Callable[[], None], base: Baseline | None = None
+    ) -> None:
+        self.target, self.report, self.out, self.announce, self.base = target, report, out, announce, base
+        self.known = {entry.id: entry for entry in target.setup.known.findings}
         self.known_seen: dict[str, Finding] = {}
         self.causes: list[Cause] = []
+        self.sightings: dict[str, list[tuple[Case, Failure]]] = {}  # of new failures, by signature
+        self.points: set[int] = set()
+        self.methods: set[str] = set()
         self.deaths = 0
         self.refusals = 0
 
     def run(self, cases: Iterable[Case], stop: Callable[[], bool] = lambda: False, saved: bool = False) -> None:
-        for task, reply in self.target.perform_all(Run(case) for case in cases):
+        self.run_tasks((Run(case, spacing=spacing_for(case)) for case in cases), stop, saved=saved)
+
+    def run_tasks(
+        self,
+        tasks: Iterable[Run],
+        stop: Callable[[], bool],
+        learn: Callable[[Case, Outcome], None] = lambda case, outcome: None,
+        saved: bool = False,
+    ) -> None:
+        for task, reply in self.target.perform_all(tasks):
+            outcome = reply.outcome if isinstance(reply, Ran) else Outcome()
             if isinstance(reply, Refused):
                 self.refusals += 1
                 if reply.reason not in self.report.errors:
                     self.report.errors.append(reply.reason)
-            elif isinstance(reply, Ran):
-                self._take(task.case, reply.outcome, saved)
+            self._take(task.case, outcome, saved)
+            learn(task.case, outcome)
             self.announce()
             if stop() or self.refusals >= MOST_ERRORS:
                 return
 
+    def _explained(self, case: Case) -> Outcome:
+        spacing = spacing_for(case)
+        outcome: Outcome = self.target.perform(Run(case, explain=spacing == 1, spacing=spacing)).outcome
+        return outcome
+
     def replay(self, path: Path, case: Case) -> None:
-        outcome: Outcome = self.target.perform(Run(case, explain=True)).outcome
+        outcome = self._explained(case)
         self._count(outcome)
         known = [failure for failure in outcome.failures if failure.known]
         for failure in filter(None, [outcome.worst(), *known]):
             reason = self.known[failure.known].reason if failure.known else ""
-            self.report.findings.append(Finding(failure, case, path, remarks=outcome.remarks, reason=reason))
+            self.report.findings.append(Finding(failure, case, path, frames=outcome.frames, reason=reason))
 
     def _count(self, outcome: Outcome) -> None:
-        self.report.cases += 1
+        self.report.skipped.update(filter(None, [outcome.skipped]))
+        self.points |= outcome.points
+        self.methods |= outcome.methods
+        self.report.cases += not outcome.skipped
         self.report.steps += outcome.steps
         self.report.situations.update(outcome.situations)
 
     def _take(self, case: Case, outcome: Outcome, saved: bool) -> None:
         self._count(outcome)
+        if self.base and outcome.new:
+            self.base.mark_inherited(case, outcome)
         for listed in outcome.failures:
             if listed.known:
-                self._take_known(self.known[listed.known], listed, saved)
+                self._take_known(case, listed, saved)
+            elif len(seen := self.sightings.setdefault(listed.signature, [])) < MOST_SIGHTINGS:
+                seen.append((case, listed))
         if (failure := outcome.worst()) is None:
             return
         self.deaths += failure.violation.check in FATAL_CHECKS
@@ -81,13 +109,16 @@ class Campaign:
         elif related or len(self.causes) < MOST_FINDINGS:
             self._add(case, failure, related)
 
-    def _take_known(self, entry: Known, failure: Failure, saved: bool) -> None:
-        if entry.id not in self.known_seen:
-            path = Path(entry.case)
-            self.known_seen[entry.id] = Finding(failure, load_case(path), path, 0, reason=entry.reason, generated=False)
-            self.report.findings.append(self.known_seen[entry.id])
-        self.known_seen[entry.id].cases += 1
-        self.known_seen[entry.id].generated |= not saved
+    def _take_known(self, case: Case, failure: Failure, saved: bool) -> None:
+        entry = self.known.get(failure.signature)
+        name = entry.id if entry else failure.violation.signature
+        if name not in self.known_seen:
+            path = Path(entry.case) if entry else self._save(case, failure)
+            reason = entry.reason if entry else "The base shows it too."
+            self.known_seen[name] = Finding(failure, load_case(path), path, 0, reason=reason, generated=False)
+            self.report.findings.append(self.known_seen[name])
+        self.known_seen[name].cases += 1
+        self.known_seen[name].generated |= not saved
 
     def _add(self, case: Case, failure: Failure, replaced: Cause | None) -> None:
         # It is saved before it is shrunk, so that an interrupt loses nothing.
@@ -98,10 +129,10 @@ class Campaign:
         task = Shrink(case, failure.signature, cores, fatal=failure.violation.check in FATAL_CHECKS)
         smallest: Case = self.target.perform(task).case
         finding.shrink_seconds = time.monotonic() - started
-        outcome: Outcome = self.target.perform(Run(smallest, explain=True)).outcome
+        outcome = self._explained(smallest)
         signatures = {failure.signature}
         if again := outcome.find(failure.signature):
-            finding.failure, finding.case, finding.remarks = again, smallest, outcome.remarks
+            finding.failure, finding.case, finding.frames = again, smallest, outcome.frames
             finding.path = self._save(smallest, again)
             signatures |= {each.signature for each in outcome.new}
             if rough != finding.path:

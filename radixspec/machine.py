@@ -18,7 +18,7 @@ from radixspec.differential.case import make_case
 from radixspec.differential.config import TIERS
 from radixspec.differential.generator import draw_config
 from radixspec.differential.known import load_known
-from radixspec.differential.lockstep import Lockstep, lockstep
+from radixspec.differential.lockstep import Lockstep, Watch, lockstep
 from radixspec.differential.operations import ENDING, Op
 from radixspec.differential.workload import Workload
 
@@ -30,7 +30,7 @@ class CacheMachine(RuleBasedStateMachine):
 
     cores: tuple[str, ...] = ("python", "rust")
     tiers: tuple[str, ...] = TIERS
-    known = tuple(load_known())
+    known = load_known().findings
 
     def __init__(self) -> None:
         super().__init__()
@@ -45,7 +45,7 @@ class CacheMachine(RuleBasedStateMachine):
             require_page_hashing()
         note(tell_config(config))
         self.workload = Workload(rng, config)
-        self.runner = self.resources.enter_context(lockstep(config, self.cores, known=self.known))
+        self.runner = self.resources.enter_context(lockstep(config, Watch(self.cores, known=self.known)))
         self._take()
 
     @rule(rng=st.randoms(note_method_calls=False))

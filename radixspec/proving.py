@@ -7,18 +7,20 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from radixspec.differential import witnesses
 from radixspec.differential.case import Case
 from radixspec.differential.errors import CannotCheck
 from radixspec.differential.generator import generate
-from radixspec.differential.known_refutations import BUNDLED, load_known_refutations
 from radixspec.differential.messages import Invoke, Refused, Returned
+from radixspec.differential.target import Target
 from radixspec.invariants.proofs import gates, insert_split, launches, stages, validators
 from radixspec.invariants.proofs.evidence import Counterexample, Evidence, Inputs, Row, Scope, Study, breakage
 from radixspec.invariants.proofs.symbols import Unliftable
 
+from .baseline import INHERITED
 from .campaign import Campaign
 from .report import Refutation, Refuted, Settled
 
@@ -46,20 +48,24 @@ Results = list[tuple[str, Evidence]]
 
 
 class Proofs:
-    """Create it before the target starts: the proofs of the spec alone run while SGLang is imported."""
+    """Create it before the target is ready: the proofs of the spec alone run while SGLang is imported."""
 
     def __init__(self, scope: Scope, topics: Sequence[Topic] = TOPICS) -> None:
-        self.scope, self.known = scope, load_known_refutations()
+        self.scope = scope
         self.studies = [(topic, list(topic.studies(scope))) for topic in topics]
         of_spec = [study for _, studies in self.studies for study in studies if not study.probe]
         self.of_spec = zip(of_spec, _in_background(partial(_judge, rows=[]), of_spec), strict=True)
 
     def settle(self, campaign: Campaign, stop: Callable[[], bool]) -> None:
         self.campaign, self.report = campaign, campaign.report
+        target = campaign.target
+        self.known = target.setup.known.obligations
+        if target.about.predates_spec:
+            self.studies = [(topic, [it for it in studies if it.suits_older]) for topic, studies in self.studies]
         of_sglang = [study for _, studies in self.studies for study in studies if study.probe]
-        observed = self._observe(of_sglang)
+        observed = _observe(target, of_sglang)
         results = dict(self.of_spec)  # before the rest, since z3 is for one thread at a time
-        results |= {study: self._judged(study, rows) for study, rows in zip(of_sglang, observed, strict=True)}
+        results |= {study: _judged(target, study, rows) for study, rows in zip(of_sglang, observed, strict=True)}
         for topic, studies in self.studies:
             refuted, undecided = [], []
             for study in studies:
@@ -72,52 +78,36 @@ class Proofs:
                 self.report.errors += undecided
             if stop():
                 return
-        if self.scope.thorough and not self.report.failures:
+        if self.scope.thorough and not (self.report.failures or target.about.predates_spec):
             seen = {refutation.known for refutation in self.report.refutations}
             settled = {obligation.name for obligation in self.report.obligations}
             self.report.stale += [entry.id for entry in self.known if entry.check in settled and entry.id not in seen]
 
-    def _observe(self, studies: Sequence[Study]) -> list[list[Row]]:
-        """Each study's rows. A thread sends, since the server stops reading while its answers are not read."""
-        target = self.campaign.target
-        shares = [
-            (index, study.inputs[at : at + INPUTS_PER_TASK])
-            for index, study in enumerate(studies)
-            for at in range(0, len(study.inputs), INPUTS_PER_TASK)
-        ]
-        tasks = [
-            Invoke("probes.apart:run", {"probe": studies[index].probe, "inputs": share}) for index, share in shares
-        ]
-        rows: list[list[Row]] = [[] for _ in studies]
-        for (index, share), number in zip(shares, _in_background(target.submit, tasks), strict=True):
-            reply = target.reply_to(number)
-            if isinstance(reply, Refused):
-                raise CannotCheck(reply.reason)
-            assert isinstance(reply, Returned)
-            rows[index] += map(Row, share, reply.value)
-        return rows
-
-    def _judged(self, study: Study, rows: list[Row]) -> Results:
-        try:
-            return _judge(study, rows)
-        except Unliftable as reason:
-            listed = replace(study, inputs=[inputs | {"unliftable": str(reason)} for inputs in study.inputs])
-            return _judge(study, *self._observe([listed]))
+    def _inherited(self, study: Study, name: str) -> list[Counterexample]:
+        if not (self.campaign.base and study.probe):
+            return []
+        base = self.campaign.base.target
+        if base.about.predates_spec and not study.suits_older:
+            return []
+        return list(dict(_judged(base, study, *_observe(base, [study])))[name].counterexamples)
 
     def _record(self, study: Study, name: str, evidence: Evidence) -> list[Refuted]:
         """Known counterexamples go straight into the report. The new ones are returned."""
-        groups: dict[Any, list[Counterexample]] = {}
+        groups: dict[str | None, list[Counterexample]] = {}
         for found in evidence.counterexamples:
             entry = next((entry for entry in self.known if entry.covers(name, found)), None)
-            groups.setdefault(entry and entry.id, []).append(found)
+            groups.setdefault(entry.id if entry else None, []).append(found)
+        if None in groups:
+            inherited = {repr(found[:2]) for found in self._inherited(study, name)}
+            for found in groups.pop(None):
+                groups.setdefault(INHERITED if repr(found[:2]) in inherited else None, []).append(found)
         refuted = {
             key: Refuted(name, f"{study.subject} {study.describe(found[0].inputs)}".strip(), found)
             for key, found in groups.items()
         }
-        for entry in self.known:
-            if entry.id in refuted:
-                case = BUNDLED.parent / entry.case if entry.case else None
-                self.report.refutations.append(Refutation([refuted[entry.id]], entry.id, entry.reason, case))
+        reasons = {entry.id: (entry.reason, Path(entry.case) if entry.case else None) for entry in self.known}
+        for key in filter(None, refuted):
+            self.report.refutations.append(Refutation([refuted[key]], key, *reasons.get(key, ("", None))))
         status = (
             "failed" if None in refuted else "undecided" if evidence.undecided else "known" if refuted else "proved"
         )
@@ -150,6 +140,38 @@ class Proofs:
             yield from dict.fromkeys(itertools.chain.from_iterable(topic.witnesses(found.inputs) for found in tried))
         if topic.generated_cases_reach_it:
             yield from (generate(seed, self.scope.tiers) for seed in range(GENERATED_WITNESSES))
+
+
+def _observe(target: Target, studies: Sequence[Study]) -> list[list[Row]]:
+    """Each study's rows, without those for which an older SGLang lacks a feature."""
+    shares = [
+        (index, study.inputs[at : at + INPUTS_PER_TASK])
+        for index, study in enumerate(studies)
+        for at in range(0, len(study.inputs), INPUTS_PER_TASK)
+    ]
+    tasks = [Invoke("probes.apart:run", {"probe": studies[index].probe, "inputs": share}) for index, share in shares]
+    rows: list[list[Row]] = [[] for _ in studies]
+    for (index, share), (_, reply) in zip(shares, target.perform_all(tasks), strict=True):
+        if isinstance(reply, Refused):
+            raise CannotCheck(reply.reason)
+        assert isinstance(reply, Returned)
+        rows[index] += [row for row in map(Row, share, reply.value) if "lacks" not in row.seen]
+    return rows
+
+
+def _judged(target: Target, study: Study, rows: list[Row]) -> Results:
+    try:
+        results = _judge(study, rows)
+    except Unliftable as reason:
+        listed = replace(study, inputs=[inputs | {"unliftable": str(reason)} for inputs in study.inputs])
+        results = _judge(study, *_observe(target, [listed]))
+    if not target.about.predates_spec:
+        return results
+    return [
+        (name, it._replace(counterexamples=[found for found in it.counterexamples if found.kind != "spec"]))
+        for name, it in results
+        if not name.endswith("as_the_spec_does") or any(found.kind != "spec" for found in it.counterexamples)
+    ]
 
 
 def _in_background(function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from radixspec.differential.case import Case, load_case
+from radixspec.differential.frames import Frame
 from radixspec.differential.messages import Ready
 from radixspec.differential.outcome import Failure
 from radixspec.invariants.proofs.evidence import Counterexample
@@ -17,13 +18,24 @@ from .sizing import Forecast
 EXIT_STATUS = {"pass": 0, "fail": 1, "error": 2}
 
 
+class Shard(NamedTuple):
+    index: int  # type: ignore[assignment]
+    count: int  # type: ignore[assignment]
+
+    def __str__(self) -> str:
+        return f"{self.index + 1}/{self.count}"
+
+
+WHOLE = Shard(0, 1)
+
+
 @dataclass(eq=False)
 class Finding:
     failure: Failure
     case: Case
     path: Path
     cases: int = 1  # how many cases showed it
-    remarks: list[str] = field(default_factory=list)
+    frames: list[Frame] = field(default_factory=list)
     shrink_seconds: float = 0.0
     reason: str = ""  # for a known finding
     generated: bool = True  # False: only its saved case showed it
@@ -112,6 +124,23 @@ class Report:
     stale: list[str] = field(default_factory=list)  # known findings that no longer reproduce
     errors: list[str] = field(default_factory=list)
     interrupted: bool = False
+    shard: Shard = WHOLE
+    skipped: Counter[str] = field(default_factory=Counter)  # cases, by the feature that the target lacks
+    unexercised: dict[str, list[str]] = field(default_factory=dict)
+    unexecuted: dict[str, list[int]] | None = None  # changed lines, by file
+    # What only one command has: its fields in the JSON, its paragraphs in the text, and its failures without a case.
+    extra: dict[str, Any] = field(default_factory=dict)
+    sections: list[str] = field(default_factory=list)
+    other_failures: int = 0
+
+    @property
+    def version(self) -> str:
+        return self.about.version if self.about else "unknown"
+
+    def note_unexercised(self, called: set[str]) -> None:
+        if self.about:
+            methods = [name for name in self.about.core_methods if name not in called]
+            self.unexercised = {"core methods": methods, "cache options": self.about.unset_options}
 
     @property
     def new(self) -> list[Finding]:
@@ -126,7 +155,7 @@ class Report:
 
     @property
     def failures(self) -> int:
-        return len(self.new) + sum(not refutation.known for refutation in self.unwitnessed)
+        return len(self.new) + self.other_failures + sum(not refutation.known for refutation in self.unwitnessed)
 
     @property
     def verdict(self) -> str:
@@ -142,11 +171,14 @@ class Report:
             **(self.forecast.as_json() if self.forecast else {}),
             "sglang": self.about and self.about.version,
             "torch": self.about and self.about.torch,
+            "rust_binary": self.about and self.about.rust_binary,
             "cores": list(self.cores),
             "tiers": list(self.tiers),
             "device": self.device,
             "seed": self.seed,
+            "shard": [self.shard.index + 1, self.shard.count],
             "cases": self.cases,
+            "skipped": self.skipped,
             "steps": self.steps,
             "seconds": round(self.seconds, 1),
             "findings": findings + [refutation.as_json() for refutation in self.unwitnessed],
@@ -156,4 +188,7 @@ class Report:
             "interrupted": self.interrupted,
             "notes": self.notes,
             "errors": self.errors,
+            "unexercised": self.unexercised,
+            "unexecuted_lines": self.unexecuted,
+            **self.extra,
         }

@@ -1,7 +1,5 @@
 """A finding, told so that a maintainer can follow it without knowing this project."""
 
-import shlex
-
 import msgspec
 
 from radixspec.differential import operations as ops
@@ -9,16 +7,15 @@ from radixspec.differential.config import Config
 from radixspec.invariants.observation import show_namespace, show_tokens
 from radixspec.invariants.violation import LABELS
 
-from .report import Finding, Report
+from .report import Finding
 
 MOST_STEPS_TOLD = 12
 _IN_THE_HEADLINE = ("page", "window", "mamba", "write_policy")
 
 
-def tell(finding: Finding, report: Report, replay_options: list[str]) -> str:
+def tell(finding: Finding, version: str, rerun: str) -> str:
     failure, case = finding.failure, finding.case
     violation = failure.violation
-    version = report.about.version if report.about else "unknown"
     label = "KNOWN" if failure.known else "FAIL "
     cores = f"{failure.core} core{'s' * (' and ' in failure.core)}"
     lines = [
@@ -30,18 +27,18 @@ def tell(finding: Finding, report: Report, replay_options: list[str]) -> str:
     if len(steps) > MOST_STEPS_TOLD:
         lines.append(f"     ({len(steps) - MOST_STEPS_TOLD} earlier operations are in the case file)")
     told = [(index, tell_operation(op)) for index, op in steps[-MOST_STEPS_TOLD:]]
-    width = min(max(len(text) for _, text in told), 52)
+    width = min(max((len(text) for _, text in told), default=0), 52)
     for index, text in told:
-        remark = finding.remarks[index] if index < len(finding.remarks) else ""
+        remark = finding.frames[index].remark if index < len(finding.frames) else ""
         marker = "<- here" if index == failure.step else ""
         lines.append(f"{index + 1:3}  {text:{width}}  {'  '.join(filter(None, [remark, marker]))}".rstrip())
     lines.append("")
     lines += [f"      {detail}" for detail in (*violation.details, finding.reason) if detail]
-    lines.append(f"      {shlex.join(['radixspec', 'replay', str(finding.path), *replay_options])}")
-    return "\n".join(map(_printable, lines))
+    lines.append(f"      {rerun}")
+    return "\n".join(map(printable, lines))
 
 
-def _printable(line: str) -> str:
+def printable(line: str) -> str:
     """Names come from case files, and must not steer a terminal."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in line)
 

@@ -1,36 +1,73 @@
-"""A report for the terminal."""
+"""A report in words."""
 
 import textwrap
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
+from .changes import Lines, list_lines
 from .report import Finding, Refutation, Report
-from .sizing import Forecast
 from .story import tell
 
 _INDENT = " " * 6
+_WIDTH = 120
+Rerun = Callable[[Path], str]  # the command line that runs a case again
 
 
-def render(report: Report, replay_options: list[str], command: str) -> str:
-    blocks = [_obligations(report)] * (command == "prove")
-    blocks += [
-        _told(finding, report, replay_options) for finding in (report.findings if command == "replay" else report.new)
-    ]
-    blocks += _refutations(report)
+def told(report: Report, command: str, rerun: Rerun) -> tuple[dict[str, Any], str]:
+    """The report's JSON, with each finding's story in it, and the text for a terminal."""
+    document = report.as_json()
+    stories = [_told(finding, report, rerun(finding.path)) for finding in report.findings]
+    stories += map(_refutation, report.unwitnessed)
+    for finding, story in zip(document["findings"], stories, strict=True):
+        finding["story"] = story
+    sections = report.sections + unexecuted_section(report.unexecuted)
+    document |= {
+        "command": command,
+        "sections": sections,
+        "summary": _summary(report),
+        "notes": _notes(report, command),
+    }
+    shown = [finding["story"] for finding in document["findings"] if command == "replay" or not finding["known"]]
+    if report.forecast:
+        lines = report.forecast.lines() + [f"verified  {note}" for note in report.notes]
+        return document, "\n\n".join(["\n".join(lines), *shown])
+
     lines = [] if command == "replay" else _known(report)
-    if report.situations and command in ("check", "fuzz") and not report.failures:
+    if command in ("check", "fuzz") and report.steps and not report.failures:
         counts = ", ".join(f"{name} {count}" for name, count in sorted(report.situations.items()))
-        lines.append(textwrap.fill(f"reached: {counts}", 120, subsequent_indent="  "))
-    if command != "prove":
-        lines += [f"note: {each.name} was {each.method}" for each in report.obligations if "cannot be" in each.method]
-    lines += [f"note: known finding {name} no longer reproduces; its entry can go" for name in report.stale]
-    lines += [f"note: {note}" for note in report.notes]
-    if report.about:
-        lines.append(_summary(report, report.about.version))
-    return "\n\n".join([*blocks, "\n".join(lines)]).strip()
+        unused = [f"{name} never exercised: {', '.join(names)}" for name, names in report.unexercised.items() if names]
+        lines += [textwrap.fill(line, _WIDTH, subsequent_indent="  ") for line in (f"reached: {counts}", *unused)]
+    lines += [f"note: {note}" for note in document["notes"]]
+    lines += [document["summary"]] * bool(report.about and command not in ("export", "mutate"))
+    blocks = [_obligations(report)] * (command == "prove") + shown + sections
+    return document, "\n\n".join([*blocks, "\n".join(lines)]).strip()
 
 
-def render_forecast(report: Report, forecast: Forecast) -> str:
-    lines = forecast.lines() + [f"verified  {note}" for note in report.notes]
-    return "\n\n".join(["\n".join(lines), *_refutations(report)])
+def render_merged(document: dict[str, Any]) -> str:
+    stories = [finding["story"] for finding in document["findings"] if not finding["known"]]
+    return "\n\n".join([*stories, *document["sections"], document["summary"]])
+
+
+def unexecuted_section(lines: Lines | None) -> list[str]:
+    if not lines:
+        return [] if lines is None else ["every changed statement of the cache code was executed"]
+    return [
+        "\n".join(
+            ["changed, and executed by no case:", *(f"  {file}: {list_lines(own)}" for file, own in lines.items())]
+        )
+    ]
+
+
+def _notes(report: Report, command: str) -> list[str]:
+    notes = [f"{each.name} was {each.method}" for each in report.obligations if "cannot be" in each.method]
+    notes += [f"known finding {name} no longer reproduces; its entry can go" for name in report.stale]
+    notes += [f"{count} cases were skipped: this SGLang lacks {name}" for name, count in report.skipped.items()]
+    if report.about and report.about.predates_spec and command != "diff":
+        notes.append("this SGLang is older than the spec, so it is judged by contracts, parity and proofs alone")
+    if report.about and report.about.rust_binary and command != "export":
+        notes.append(f"Rust core: {report.about.rust_binary}")
+    return notes + report.notes
 
 
 def _obligations(report: Report) -> str:
@@ -39,20 +76,18 @@ def _obligations(report: Report) -> str:
     )
 
 
-def _told(finding: Finding, report: Report, replay_options: list[str]) -> str:
+def _told(finding: Finding, report: Report, rerun: str) -> str:
     firsts = [refutation.refuted[0] for refutation in report.witnessed_by(finding)]
     refutes = [f"{_INDENT}{first.obligation} fails too, for {first.where}" for first in firsts]
-    return "\n".join([tell(finding, report, replay_options), *refutes])
-
-
-def _refutations(report: Report) -> list[str]:
-    return [_refutation(refutation) for refutation in report.unwitnessed if not refutation.known]
+    return "\n".join([tell(finding, report.version, rerun), *refutes])
 
 
 def _refutation(refutation: Refutation) -> str:
     first, *others = refutation.refuted
     lines = first.lines + [f"{other.obligation} fails too, for {other.where}" for other in others]
-    return f"\n{_INDENT}".join([f"FAIL  {first.counterexamples[0].kind} / {first.obligation}", *lines])
+    return f"\n{_INDENT}".join(
+        [f"{'KNOWN' if refutation.known else 'FAIL '} {first.counterexamples[0].kind} / {first.obligation}", *lines]
+    )
 
 
 def _known(report: Report) -> list[str]:
@@ -68,10 +103,16 @@ def _known(report: Report) -> list[str]:
     return lines
 
 
-def _summary(report: Report, version: str) -> str:
+def _summary(report: Report) -> str:
     found = f"{report.failures} new finding{'s' * (report.failures != 1)}"
-    scope = [f"sglang {version}", f"cores {'+'.join(report.cores)}", f"tiers {'+'.join(report.tiers)}", report.device]
+    scope = [
+        f"sglang {report.version}",
+        f"cores {'+'.join(report.cores)}",
+        f"tiers {'+'.join(report.tiers)}",
+        report.device,
+    ]
     scope += [f"seed {report.seed}"] * (report.seed is not None) + ["interrupted"] * report.interrupted
+    scope += [f"shard {report.shard}"] * (report.shard.count > 1)
     work = [f"{report.steps:,} steps of {report.cases:,} case{'s' * (report.cases != 1)}"]
     if report.obligations:
         work = work * bool(report.cases) + [f"{len(report.obligations)} obligations"]

@@ -1,9 +1,8 @@
 """prove and check, as a user runs them: they pass on the real SGLang, and name the input of a planted fault."""
 
 import pytest
-from scratch import Edit, new_findings, radixspec, report_of, scratch_sglang
-
 from radixspec.differential.known_refutations import load_known_refutations
+from scratch import Edit, new_findings, radixspec, report_of, scratch_sglang
 
 GATE = ("mem_cache/kv_cache_builder.py", "swa_gates_tree_prefix_match")
 MODE_RULE = ("arg_groups/hicache_hook.py", "validate_hicache_host_memory_mode")

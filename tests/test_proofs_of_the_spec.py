@@ -3,9 +3,9 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from radixspec.differential.known_refutations import load_known_refutations
 
 from radixspec.differential.config import TIERS
-from radixspec.differential.known_refutations import load_known_refutations
 from radixspec.invariants.proofs import gates, insert_split, launches, solver, stages, validators
 from radixspec.invariants.proofs.evidence import Counterexample, Row, Scope, enumerated
 from radixspec.invariants.proofs.solver import HOLDS, prove

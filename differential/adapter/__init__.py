@@ -1,1 +1,5 @@
-"""Everything that imports SGLang. An upstream API change is mended here and nowhere else."""
+"""The only code that imports SGLang. It is written for the newest release."""
+
+from .older import adapt
+
+PREDATES_SPEC = adapt()

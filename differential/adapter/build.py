@@ -41,6 +41,8 @@ from . import standins
 LAYERS_PER_POOL = 2
 RETRACT_DECODE_STEPS = 2  # SGLang's 20 would empty a tiny pool at every retraction
 
+options_set: set[str] = set()
+
 
 @dataclass
 class Stack:
@@ -119,7 +121,7 @@ def build(config: Config, core: str, device: str, server_args: Any, storage: Pat
     slots = kv_storage_of(rows, allocator, shape=shape)
     slots.bind_window_retention(config.window, None)
     threshold_name = {"slru": "protected_threshold", "tlru": "threshold"}.get(config.policy)
-    params = CacheInitParams(
+    options = dict(  # noqa: C408
         disable=False,
         req_to_token_pool=rows,
         token_to_kv_pool_allocator=allocator,
@@ -135,18 +137,24 @@ def build(config: Config, core: str, device: str, server_args: Any, storage: Pat
         tree_slots=slots.tree_slots(),
         tree_core_backend=core,
     )
+    options_set.update(options)
+    params = CacheInitParams(**options)
+    stack = Stack(config, device, rows, pool, allocator, new_cache(config, core, params))
+    if config.write_policy:
+        with envs.SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR.override(str(storage)):
+            stack.cache.init_hicache(server_args, params)
+        _wire_host_tier(stack)
+    return stack
+
+
+def new_cache(config: Config, core: str, params: Any) -> Any:
     cache = UnifiedRadixCache(params)
     if isinstance(cache.tree_core, UnifiedTreeCore) != (core == "python"):
         raise CannotCheck(
             f"asked for the {core} core, but SGLang built {type(cache.tree_core).__name__} under torch "
             f"{torch.__version__}. Install an SGLang and torch that have this core, or leave it out of --cores."
         )
-    stack = Stack(config, device, rows, pool, allocator, cache)
-    if config.write_policy:
-        with envs.SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR.override(str(storage)):
-            cache.init_hicache(server_args, params)
-        _wire_host_tier(stack)
-    return stack
+    return cache
 
 
 def _wire_host_tier(stack: Stack) -> None:

@@ -37,7 +37,10 @@ class Deployment:
 
         self._each(start)
 
-    def step(self, op: ops.Op) -> list[Observation]:
+    def observe(self) -> list[Observation]:
+        return [rank.observe() for rank in self.ranks]
+
+    def step(self, op: ops.Op) -> None:
         match op:
             case ops.Settle():
                 self._settle()
@@ -52,7 +55,6 @@ class Deployment:
                 self._work(op)
             case _:
                 self._apply(op)
-        return [rank.observe() for rank in self.ranks]
 
     def _each(self, job: Callable[[int], None]) -> None:
         if self.baton:

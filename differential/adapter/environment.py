@@ -11,8 +11,12 @@ import sglang
 import torch
 
 from radixspec.differential.config import Config
-from radixspec.differential.errors import CannotCheck
+from radixspec.differential.errors import CannotCheck, NotOffered
 from radixspec.differential.messages import Ready, Setup
+
+from . import PREDATES_SPEC, rust, usage
+
+LOCATION = Path(sglang.__file__).parent
 
 
 def quieten() -> None:
@@ -24,22 +28,19 @@ def quieten() -> None:
 
 def prepare(setup: Setup) -> Ready:
     quieten()
-    location = Path(sglang.__file__).parent
     hardware = platform.processor() or platform.machine()
     if setup.device == "cuda":
         if not torch.cuda.is_available():
             raise CannotCheck("--device cuda was asked for, and torch sees no CUDA device. Use --device cpu here.")
         hardware = torch.cuda.get_device_name()
+    rust_binary = rust.load(setup.crate) if "rust" in setup.cores else None
     _warm_up(setup)
     if set(setup.tiers) != {"device"}:
         from .hashing import require_page_hashing
 
         require_page_hashing()
-    return Ready(sglang.__version__, str(location), str(torch.__version__), hardware)
-
-
-def enter_worker() -> None:
-    quieten()
+    versions = sglang.__version__, str(LOCATION), str(torch.__version__), hardware
+    return Ready(*versions, PREDATES_SPEC, rust_binary, usage.watch_core_methods(setup.cores), usage.unset_options())
 
 
 def _warm_up(setup: Setup) -> None:
@@ -55,6 +56,8 @@ def _warm_up(setup: Setup) -> None:
             for core in setup.cores:
                 try:
                     start(core)
+                except NotOffered:
+                    pass
                 except Exception as error:
                     as_violation(error)
     import sglang.srt.mem_cache.hybrid_cache.hybrid_pool_assembler

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import sglang
 
-from radixspec.differential.errors import CannotCheck
+from radixspec.differential.errors import CannotCheck, NotOffered
+from radixspec.differential.repository import OVERRIDE
 from radixspec.invariants.violation import Violation
 
 from .baton import RanksDisagree
@@ -16,7 +17,7 @@ _SIGNS_OF_A_CHANGED_API = (AttributeError, TypeError, ImportError)
 
 
 def as_violation(error: Exception) -> Violation:
-    if isinstance(error, CannotCheck):
+    if isinstance(error, CannotCheck | NotOffered):
         raise error
     if isinstance(error, RanksDisagree):
         return Violation("rank-agreement", "collectives", str(error))
@@ -32,9 +33,11 @@ def as_violation(error: Exception) -> Violation:
         frame = last_word[-1]
         raise CannotCheck(
             f"this SGLang's API is not the one that radixspec knows. {message}\n"
-            f"  in differential/adapter/{Path(frame.filename).name}:{frame.lineno}: {frame.line}\n"
-            "Use SGLang 1.0.1, or mend that call in the adapter."
+            f"  in {frame.name}, differential/adapter/{Path(frame.filename).relative_to(_ADAPTER)}:{frame.lineno}: "
+            f"{frame.line}\nReplace that function in {OVERRIDE} in your repository; see docs/pull-requests.md."
         ) from error
+    if frames[-1].filename.endswith(str(OVERRIDE)):
+        raise CannotCheck(f"{frames[-1].filename}:{frames[-1].lineno} raised {message}. Mend it.") from error
     if not theirs:
         summary = f"the cache's state cannot be read ({message})"
         return Violation("no-exception", f"{type(error).__name__} on reading", summary)

@@ -10,10 +10,12 @@ from radixspec.invariants.observation import Call
 class CallLog:
     def __init__(self) -> None:
         self.open: list[list[Call]] = [[]]
+        self.was_active = False
 
     def note(self, name: str, /, **args: Any) -> Call:
         call = Call(name, args)
         self.open[-1].append(call)
+        self.was_active = True
         return call
 
     @contextmanager
@@ -29,3 +31,7 @@ class CallLog:
     def take(self) -> list[Call]:
         calls, self.open = self.open[0], [[]]
         return calls
+
+    def take_activity(self) -> bool:
+        was_active, self.was_active = self.was_active, False
+        return was_active

@@ -44,6 +44,9 @@ class Names:
                 if node.node_id not in self.known:
                     self.known[node.node_id] = self.latest_key.cut(node.path_end)
 
+    def learn_key(self, key: Prefix) -> None:
+        self.learn_path(self.core.match_full_device_prefix(key_for(key))[1] if key.units else None)
+
     def __call__(self, node_id: int | None) -> Prefix:
         if node_id is None:
             return ROOT

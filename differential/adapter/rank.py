@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams, MatchPrefixParams
 
@@ -23,6 +23,12 @@ from .scheduler import Scheduler
 from .transfers import Transfers
 
 PAST_EVERY_DEADLINE = 1e6
+
+
+class HostLock(NamedTuple):
+    node: int
+    receipt: Any
+    swa_released: bool = False
 
 
 class Rank:
@@ -119,12 +125,8 @@ class Rank:
         return sorted(self.config.settings().components, key=lambda name: name != self.config.drain_first)
 
     def evict(self, asked: dict[str, int]) -> bool:
-        windows = {SWA: asked.get(SWA, 0)} if self.config.window else {}
-        states = asked.get(MAMBA, 0) if self.config.mamba else 0
-        result = self.cache.evict(
-            EvictParams(num_tokens=asked.get(FULL, 0), window_num_tokens=windows, mamba_num=states)
-        )
-        return any(_evicted(result).values())
+        amounts = {component: asked.get(component, 0) for component in self.config.settings().components}
+        return bool(eviction_counts(self.cache.evict(eviction_params(amounts))))
 
     def evict_host(self, component: str, count: int) -> int:
         if component not in self.config.settings().components:
@@ -134,8 +136,7 @@ class Rank:
         return int(result["evicted"])
 
     def _evict(self, call: Callable[[Any], Any], params: Any) -> Any:
-        asked = {FULL: params.num_tokens, SWA: params.window_num_tokens.get(SWA, 0), MAMBA: params.mamba_num}
-        return self._note_eviction(partial(call, params), asked, {})
+        return self._note_eviction(partial(call, params), eviction_amounts(params), {})
 
     def _evict_for_alloc(self, call: Callable[[Any], Any], demand: Any) -> Any:
         needed = {FULL: demand.full_tokens, SWA: demand.window_tokens.get(SWA, 0), MAMBA: demand.state_slots}
@@ -148,7 +149,7 @@ class Rank:
         asked = {component: count - room.get(component, 0) for component, count in needed.items()}
         with self.log.span("eviction", asked={name: count for name, count in asked.items() if count > 0}) as noted:
             result = call()
-            noted["evicted"] = _evicted(result)
+            noted["evicted"] = eviction_counts(result)
             noted["evictable"] = {name: sizes[0] for name, sizes in snapshot.read_sizes(self.stack).items()}
         return result
 
@@ -161,7 +162,8 @@ class Rank:
         found = self._match(op.key)
         # As for a prefetch's anchor, which is the one host lock that a server takes without a device lock.
         if op.host and self.transfers and self.cache.is_backuped(found.best_match_node):
-            self.bare_locks[op.holder] = HOST, self.cache.inc_host_lock_ref(found.best_match_node).to_dec_params()
+            node = found.best_match_node
+            self.bare_locks[op.holder] = HOST, HostLock(node, self.cache.inc_host_lock_ref(node).to_dec_params())
         else:
             skip = (TYPES[MAMBA],) if op.skip_state and self.config.mamba else ()
             self.bare_locks[op.holder] = DEVICE, self.cache.lock(found.last_device_node, skip)
@@ -175,7 +177,7 @@ class Rank:
         elif tier == DEVICE:
             self.cache.unlock(self.bare_locks.pop(holder)[1])
         else:
-            self.cache.dec_host_lock_ref(lock.node_id, self.bare_locks.pop(holder)[1])
+            self.cache.dec_host_lock_ref(lock.node, self.bare_locks.pop(holder)[1].receipt)
 
     def observe(self) -> Observation:
         stack, name, transfers = self.stack, self.recorder.name, self.transfers
@@ -190,14 +192,15 @@ class Rank:
             if request.lock is not None:
                 locks[f"request {rid}"] = DEVICE, request.lock
         for holder, (tier, lock) in locks.items():
-            held = (lock.receipt, tier, lock.swa_released) if tier == DEVICE else (lock, tier)
-            state.locks.append(snapshot.lock_view(stack, name, holder, *held))
+            state.locks.append(
+                snapshot.lock_view(stack, name, holder, lock.node, lock.receipt, tier, lock.swa_released)
+            )
         state.pools = snapshot.read_pools(stack, self.lanes, transfers.arriving() if transfers else {})
         if (DEVICE, SWA) in state.pools:
             state.mapping = stack.allocator.full_to_swa_index_mapping[:-1].tolist()
         if transfers:
             state.locks += snapshot.transfer_locks(stack, name)
-            state.pending, state.stored = transfers.pending(), transfers.stored
+            state.pending, state.stored = transfers.pending(), transfers.restorable
         self._poison_freed(state)
         self.last = state
         events = snapshot.take_events(stack) if self.config.kv_events else []
@@ -227,6 +230,15 @@ class Rank:
         return None
 
 
-def _evicted(result: Any) -> dict[str, int]:
+def eviction_params(amounts: dict[str, int]) -> Any:
+    windows = {SWA: amounts[SWA]} if SWA in amounts else {}
+    return EvictParams(num_tokens=amounts[FULL], window_num_tokens=windows, mamba_num=amounts.get(MAMBA, 0))
+
+
+def eviction_amounts(params: Any) -> dict[str, int]:
+    return {FULL: params.num_tokens, SWA: params.window_num_tokens.get(SWA, 0), MAMBA: params.mamba_num}
+
+
+def eviction_counts(result: Any) -> dict[str, int]:
     counts = {FULL: result.num_tokens_evicted, MAMBA: result.mamba_num_evicted, **result.window_num_tokens_evicted}
     return {component: count for component, count in counts.items() if count}

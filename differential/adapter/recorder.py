@@ -12,17 +12,18 @@ from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 from sglang.srt.mem_cache.unified_cache.unified_tree_core import UnifiedTreeCore
 
 from radixspec.differential.errors import CannotCheck
+from radixspec.differential.repository import OVERRIDE
 from radixspec.invariants.observation import Call
 from radixspec.models.tree import DEVICE, FULL, HOST, MAMBA, SWA, Prefix, Slots
 
 from .build import Stack
 from .log import CallLog
-from .names import Names, key_for
+from .names import Names
 
 COMPONENTS = {ComponentType.FULL: FULL, ComponentType.SWA: SWA, ComponentType.MAMBA: MAMBA}
 TYPES = {component: kind for kind, component in COMPONENTS.items()}
 # These change nothing, so they are not recorded.
-QUERIES = frozenset(
+QUERIES = set(
     """
     backfill_missing_hash_values
     all_mamba_values_flatten all_values_flatten buffer_backup_pool_keys build_backup_kv_action build_hicache_transfers
@@ -35,7 +36,7 @@ QUERIES = frozenset(
     snapshot_buffer_backup swa_tombstone_ranges take_events total_size validate_buffer_backup
     """.split()  # noqa: SIM905
 )
-_MATCH_FIELDS_IN_SPEC = """
+MATCH_FIELDS_IN_SPEC = """
     device_prefix_len last_device_node last_host_node best_match_node last_visited_node_id host_hit_length
     swa_branching_seqlen mamba_host_hit_length mamba_branching_seqlen full_kv_hit_length cache_actions
 """.split()  # noqa: SIM905
@@ -100,11 +101,14 @@ class Recorder:
             named = (kwargs.get(name, default) for name, default in _parameters(method)[len(args) :])
             record(result, *args, *named)
         elif self.read_tree(self.name) != before:
-            raise CannotCheck(
-                f"SGLang changed its tree through {method}(), a call that radixspec does not know. "
-                "Record it in differential/adapter/recorder.py and give it a rule in differential/shadow.py."
-            )
+            self.on_unknown_call(method)
         return result
+
+    def on_unknown_call(self, method: str) -> None:
+        raise CannotCheck(
+            f"SGLang changed its tree through {method}(), a call that radixspec does not know. "
+            f"Record it by giving recorder.Recorder an on_{method} in {OVERRIDE}; see docs/pull-requests.md."
+        )
 
     def on_reset(self, _: None) -> None:
         self.name.reset()
@@ -128,7 +132,7 @@ class Recorder:
             "swa_branch": result.swa_branching_seqlen,
             "mamba_branch": result.mamba_branching_seqlen,
         }
-        call.extra = {field: value for field, value in result._asdict().items() if field not in _MATCH_FIELDS_IN_SPEC}
+        call.extra = {field: value for field, value in result._asdict().items() if field not in MATCH_FIELDS_IN_SPEC}
         call.extra["window_host_hit_lengths"] = _by_component(result.window_host_hit_lengths, str)
 
     def on_begin_insert(self, step: Any, params: Any) -> None:
@@ -302,7 +306,7 @@ class Recorder:
             "dropped": result.host_insert_dropped,
         }
         name.learn_path(result.inserted_host_node)
-        name.learn_path(self.core.match_full_device_prefix(key_for(name.latest_key))[1] if len(slots) else None)
+        name.learn_key(name.latest_key)
 
     def on_commit_hicache_transfers(
         self, _: None, anchor: int, phase: Any, transfers: Any, actions: Any, inserted: Any, fetched: Any
@@ -321,5 +325,5 @@ class Recorder:
 
     def on_attach_swa_window(self, _: Any, key: Any, start: int, end: int, slots: Any, kind: Any) -> None:
         self.name.latest_key = self.name.key(key)
-        self.name.learn_path(self.core.match_full_device_prefix(key)[1])
+        self.name.learn_key(self.name.latest_key)
         self.log.note("fill_window", key=self.name.latest_key, start=start, slots=slots_of(slots))

@@ -30,6 +30,14 @@ def _ignore(*args: Any) -> None:
     pass
 
 
+def retries_of(cache: Any) -> Any:
+    return cache.storage_prefetch_retries
+
+
+def start_prefetch(cache: Any, *arguments: Any, **options: Any) -> None:
+    cache.prefetch_from_storage(*arguments, **options)
+
+
 class Scheduler:
     def __init__(self, stack: Stack, model: Model, log: CallLog) -> None:
         self.stack, self.cache, self.model, self.log = stack, stack.cache, model, log
@@ -110,9 +118,9 @@ class Scheduler:
                 if not result["done"]:
                     continue
                 cache.pop_prefetch_loaded_span(request.cache_request_handle)
-            self._look_up(request, defer_cow_slot=adder.memory_budget.has_state_slots)
+            self._look_up_to_admit(request, adder)
             with self.log.span("admission", request=request.rid) as result:
-                staged = cache.buffer_pipeline is None or cache.buffer_pipeline.prepare_staged_prefetch(request)
+                staged = cache.buffer_pipeline is None or self._stage(request)
                 if staged:
                     adder.add_one_req(request, has_chunked_req=bool(self.chunked), truncation_align_size=None)
                 result.update(admitted=request in adder.can_run_list, hit=request.prefix_len)
@@ -121,13 +129,19 @@ class Scheduler:
             if result["admitted"]:
                 free_rows -= 1
                 del self.waiting[request.rid]
-                cache.storage_prefetch_retries.cancel(request.rid)
+                retries_of(cache).cancel(request.rid)
                 continue
             request.kv.mamba_cow_src_index, request.kv.mamba_needs_clear = None, False
             if request.kv.holds_mamba:
                 cache.kv_storage().release_state_slot(request)
             if staged:
                 return
+
+    def _look_up_to_admit(self, request: Any, adder: Any) -> None:
+        self._look_up(request, defer_cow_slot=adder.memory_budget.has_state_slots)
+
+    def _stage(self, request: Any) -> bool:
+        return bool(self.cache.buffer_pipeline.prepare_staged_prefetch(request))
 
     def _run_prefill(self, requests: list[Any]) -> None:
         batch = self._batch(requests)
@@ -201,7 +215,7 @@ class Scheduler:
             self._requeue(self.running[name])
 
     def retry_prefetches(self) -> None:
-        retries = self.cache.storage_prefetch_retries
+        retries = retries_of(self.cache)
         for request, hit_end in retries.pop_ready(list(self.waiting.values()), interval=2, max_attempts=2):
             request.storage_prefetch_retry_attempts += 1
             self._prefetch(request, hit_end)
@@ -223,7 +237,8 @@ class Scheduler:
             return
         with self.log.span("prefetch", request=request.rid, start=matched) as result:
             result["throttled"] = cache.cache_controller.prefetch_rate_limited()
-            cache.prefetch_from_storage(
+            start_prefetch(
+                cache,
                 request.cache_request_handle,
                 anchor,
                 tokens[matched : storage_prefetch_end(cache, request, len(tokens) - 1)],

@@ -109,26 +109,28 @@ def read_request(stack: Stack, request: Any) -> RequestView:
     return RequestView(slots_of(row), kv.cache_protected_len if kv.holds_kv else 0, kv.get_evicted_seqlen(SWA), states)
 
 
-def lock_view(stack: Stack, name: Names, holder: str, receipt: Any, tier: str, released: bool = False) -> LockView:
+def lock_view(
+    stack: Stack, name: Names, holder: str, node: int, receipt: Any, tier: str, released: bool = False
+) -> LockView:
     held = set(stack.config.settings().components) - {COMPONENTS[kind] for kind in receipt.skipped_lock_components}
     if released:
         held &= {FULL}
     if tier == HOST and TYPES[FULL] not in receipt.component_host_lock_uuids:
         held -= {FULL}
-    return LockView(holder, name(receipt.node_id), tier, frozenset(held))
+    return LockView(holder, name(node), tier, frozenset(held))
 
 
 def transfer_locks(stack: Stack, name: Names) -> list[LockView]:
     cache = stack.cache
     receipts = [
-        *(("a backup", receipt, DEVICE) for receipt in cache.queued_backups.values()),
-        *(("a backup", backup.lock_params, DEVICE) for backup in cache.ongoing_write_through.values()),
-        *(("a load-back", load.lock_params, DEVICE) for load in cache.ongoing_load_back.values()),
-        *(("a load-back", load.host_lock_params, HOST) for load in cache.ongoing_load_back.values()),
-        *(("a storage write", receipt, HOST) for _, receipt in cache.ongoing_backup.values()),
-        *(("a prefetch", prefetch.anchor_lock_params, HOST) for prefetch in cache.ongoing_prefetch.values()),
+        *(("a backup", *queued, DEVICE) for queued in cache.queued_backups.items()),
+        *(("a backup", it.node_id, it.lock_params, DEVICE) for it in cache.ongoing_write_through.values()),
+        *(("a load-back", it.node_id, it.lock_params, DEVICE) for it in cache.ongoing_load_back.values()),
+        *(("a load-back", it.node_id, it.host_lock_params, HOST) for it in cache.ongoing_load_back.values()),
+        *(("a storage write", node, receipt, HOST) for node, receipt in cache.ongoing_backup.values()),
+        *(("a prefetch", it.anchor_node_id, it.anchor_lock_params, HOST) for it in cache.ongoing_prefetch.values()),
     ]
-    return [lock_view(stack, name, *entry) for entry in receipts if entry[1] is not None]
+    return [lock_view(stack, name, *entry) for entry in receipts if entry[2] is not None]
 
 
 def device_allocators(stack: Stack) -> dict[str, Any]:

@@ -71,13 +71,17 @@ _KERNELS = {
 }
 
 
-@contextmanager
-def installed(device: str, ring: bool) -> Iterator[None]:
-    replacements: list[tuple[Any, str, Any]] = [
-        # The case steps the storage workers and moves the clock, so that nothing depends on real time.
+def timing() -> list[tuple[Any, str, Any]]:
+    """The case steps the storage workers and moves the clock, so that nothing depends on real time."""
+    return [
         (HiCacheController, "_start_storage_worker", lambda self, name, target: None),
         (poll_timer, "time", SimpleNamespace(perf_counter=lambda: Clock.now)),
     ]
+
+
+@contextmanager
+def installed(device: str, ring: bool) -> Iterator[None]:
+    replacements = timing()
     if ring:
         replacements.append((unified_kv_gate, "is_unified_kv_triton", lambda: True))
     if device == "cpu":

@@ -36,6 +36,8 @@ class Transfers:
         self.components = {name: component for component, name in memory.HOST_POOL_NAMES.items()}
         self.failures: dict[str, int] = {}
         self.stored: dict[str, StoredPage] = {}
+        self.restorable: dict[str, StoredPage] = {}
+        self.companions: set[str] = set()
         for method in ("write", "load"):
             setattr(self.controller, method, partial(self._queue_copy, getattr(self.controller, method), method))
         self.copies: dict[str, dict[int, dict[str, list[int]]]] = {"write": {}, "load": {}}
@@ -164,6 +166,10 @@ class Transfers:
         assert self.folder is not None
         pages = {path.name: self.stored.get(path.name) or self._read_page(path) for path in self.folder.iterdir()}
         self.stored = dict(sorted(pages.items()))
+        # A ring's page is several files, and cannot be restored without each of them.
+        self.companions |= {name for name, page in pages.items() if not page.component}
+        torn = {name.partition(".")[0] for name in self.companions - pages.keys()}
+        self.restorable = {name: page for name, page in self.stored.items() if name.partition(".")[0] not in torn}
 
     def _read_page(self, path: Path) -> StoredPage:
         """A file's name carries its pool's, except for the first pool."""

@@ -50,6 +50,7 @@ class Study:
     probe: str | None = None  # "module:function" among the adapter's probes; None: the spec alone
     inputs: Sequence[Inputs] = ()
     bounds: str = ""
+    suits_older: bool = False  # its contracts can be put to an SGLang that predates the spec
 
 
 def enumerated(rows: Iterable[Row], judge: Callable[[Row], Iterable[Counterexample]]) -> Evidence:

@@ -172,4 +172,4 @@ def studies(scope: Scope) -> Iterator[Study]:
     yield Study("layout", of_gate, describe, "layouts:lift_gate", [{"variables": LAYOUT}])
     built = [sglang_builds_the_layouts_that_the_spec_does] + [built_layout_matches_what_it_backed_up] * scope.has_host
     bounds = f"{len(POOLS)} tiny real pools, by server role and host tier"
-    yield Study("layout", built, describe, "layouts:build_layout", list(_layouts_to_build(scope)), bounds)
+    yield Study("layout", built, describe, "layouts:build_layout", list(_layouts_to_build(scope)), bounds, True)

@@ -141,6 +141,18 @@ def sglang_rewrites_no_other_policy(rows: Sequence[Row]) -> Evidence:
     return _judge_policies(rows, _keeps_its_policy)
 
 
+def buffer_only_takes_every_policy(rows: Sequence[Row]) -> Evidence:
+    """Where a launch starts with write_through, no other policy stops it."""
+    starts = {Launch(**row.inputs) for row in rows if row.seen["starts"]}
+
+    def judge(row: Row) -> Iterator[Counterexample]:
+        if not row.seen["starts"]:
+            yield Counterexample(row.inputs, "refused", (f"refused: {row.seen['refusal']}",))
+
+    staged = (row for row in rows if row.inputs["mode"] == "buffer_only")
+    return enumerated((row for row in staged if Launch(**row.inputs | {"policy": "write_through"}) in starts), judge)
+
+
 def sglang_resolves_launches_as_the_spec_does(rows: Sequence[Row]) -> Evidence:
     def judge(row: Row) -> list[Counterexample]:
         resolved = resolve(Launch(**row.inputs))
@@ -235,12 +247,13 @@ def studies(scope: Scope) -> Iterator[Study]:
     of_pipeline = [
         sglang_never_runs_write_back_under_buffer_only,
         sglang_rewrites_no_other_policy,
+        buffer_only_takes_every_policy,
         sglang_resolves_launches_as_the_spec_does,
         conflict_names_only_flags_that_were_given,
     ]
     launches = [launch._asdict() for launch in dict.fromkeys(_launches(scope))]
     bounds = "every class of launch" if scope.thorough else "every policy with every mode, and a share of the rest"
-    yield Study("launch", of_pipeline, describe, "launches:resolve", launches, bounds)
+    yield Study("launch", of_pipeline, describe, "launches:resolve", launches, bounds, True)
     if scope.thorough:
         yield Study(
             "launch",

@@ -14,7 +14,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from radixspec.differential.adapter.exceptions import as_violation
-from radixspec.differential.errors import CannotCheck
+from radixspec.differential.errors import CannotCheck, NotOffered
+from radixspec.differential.repository import OVERRIDE
 
 CPU_SECONDS = 5.0  # without progress; one input takes milliseconds
 BLOCKED_FACTOR = 10  # of the CPU limit, for code that waits and uses no CPU
@@ -70,6 +71,8 @@ def _serve(probe: str, inputs: list[dict[str, Any]], answers: Connection) -> Non
                 function = getattr(import_module(f"{__package__}.{module}"), name)
                 made_progress()
                 answers.send(function(**given))
+            except NotOffered as feature:
+                answers.send({"lacks": str(feature)})
             except Exception as error:
                 answers.send({"broke": _blame(error)})
     except CannotCheck as error:
@@ -81,7 +84,7 @@ def _blame(error: Exception) -> list[str]:
         place = traceback.extract_tb(error.__traceback__)[-1]
         raise CannotCheck(
             f"this SGLang reads `{error.name}` from a stand-in that lacks it, in {place.name}. "
-            "Use SGLang 1.0.1, or add it in differential/adapter/probes."
+            f"Add it to the stand-in of differential/adapter/probes, from {OVERRIDE} in your repository."
         )
     violation = as_violation(error)
     return [f"raises {type(error).__name__}", violation.summary, *violation.details]

@@ -12,9 +12,10 @@ from unittest.mock import patch
 import torch
 from sglang.srt.configs.model_config import ModelImpl
 from sglang.srt.environ import envs
-from sglang.srt.mem_cache import deepseek_v4_memory_pool, kv_cache_builder
+from sglang.srt.mem_cache import deepseek_v4_memory_pool
 from sglang.srt.mem_cache.allocator import PagedTokenToKVPoolAllocator
 from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
+from sglang.srt.mem_cache.kv_cache_builder import build_kv_cache
 from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from sglang.srt.mem_cache.unified_cache.unified_tree_core import UnifiedTreeCore
@@ -141,7 +142,7 @@ def build_cache(server_args: Any, layout: Layout, pools: Pools, core: str) -> An
     )
     alone = SimpleNamespace(cpu_group=None)
     with get_parallel().override(tp_group=alone, attn_tp_group=alone, attn_cp_group=alone, pp_group=alone):
-        cache = kv_cache_builder.build_kv_cache(
+        cache = build_kv_cache(
             server_args=server_args, model_config=model, tp_worker=worker, page_size=layout.page,
             spec_algorithm=SpeculativeAlgorithm.NONE, enable_metrics=False, enable_kv_cache_events=False,
             enable_hierarchical_cache=layout.hicache,

@@ -7,10 +7,11 @@ import copy
 import gc
 import types
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-SWAPS = {
+SWAPS: dict[type, type] = {
     ast.Lt: ast.LtE, ast.LtE: ast.Lt, ast.Gt: ast.GtE, ast.GtE: ast.Gt, ast.Eq: ast.NotEq, ast.NotEq: ast.Eq,
     ast.Is: ast.IsNot, ast.IsNot: ast.Is, ast.In: ast.NotIn, ast.NotIn: ast.In,
     ast.Add: ast.Sub, ast.Sub: ast.Add, ast.Mult: ast.FloorDiv, ast.FloorDiv: ast.Mult,
@@ -20,16 +21,15 @@ NAMES = {"min": "max", "max": "min", "any": "all", "all": "any", "reversed": "li
 
 
 class Mutant(NamedTuple):
-    file: str
-    line: int
+    line: int  # of the statement
     owner: ast.ClassDef | None
     function: ast.FunctionDef
     original: ast.AST
     replacement: ast.AST
 
-    def __str__(self) -> str:
-        before, after = (" ".join(ast.unparse(node).split())[:90] for node in (self.original, self.replacement))
-        return f"{Path(self.file).name}:{self.line} {self.function.name}: {before}  ->  {after}"
+    @property
+    def change(self) -> str:
+        return "  ->  ".join(" ".join(ast.unparse(node).split())[:90] for node in (self.original, self.replacement))
 
 
 def _variants(node: ast.AST) -> Iterator[ast.AST]:
@@ -62,43 +62,55 @@ def _variants(node: ast.AST) -> Iterator[ast.AST]:
             yield ast.Pass()
 
 
-def _mutable_parts(node: ast.AST) -> Iterator[ast.AST]:
+def _mutable_parts(node: ast.AST, line: int = 0) -> Iterator[tuple[int, ast.AST]]:
     """Assertions, error messages and logging say nothing about behaviour."""
     if isinstance(node, ast.Assert | ast.Raise | ast.arguments):
         return
     if isinstance(node, ast.Expr) and ast.unparse(node).startswith("logger."):
         return
-    yield node
+    line = node.lineno if isinstance(node, ast.stmt) else line
+    yield line, node
     for child in ast.iter_child_nodes(node):
-        yield from _mutable_parts(child)
+        yield from _mutable_parts(child, line)
 
 
-def mutants_of(file: str) -> Iterator[Mutant]:
-    for top in ast.parse(Path(file).read_text(encoding="utf-8")).body:
+def _mutants_in(owner: ast.ClassDef | None, function: ast.FunctionDef) -> Iterator[Mutant]:
+    for line, node in (part for statement in function.body for part in _mutable_parts(statement)):
+        variants = list(_variants(node))
+        if isinstance(node, ast.If | ast.IfExp):
+            node, variants = node.test, [ast.Constant(False), ast.Constant(True)]
+        yield from (Mutant(line, owner, function, node, variant) for variant in variants)
+
+
+@cache
+def mutants_of(path: Path) -> list[Mutant]:
+    """Always in the same order, so that a mutant is named by its place in the list."""
+    mutants: list[Mutant] = []
+    for top in ast.parse(path.read_bytes()).body:
         owner = top if isinstance(top, ast.ClassDef) else None
         for function in owner.body if owner else [top]:
             if isinstance(function, ast.FunctionDef):
-                for node in (part for statement in function.body for part in _mutable_parts(statement)):
-                    variants = list(_variants(node))
-                    if isinstance(node, ast.If | ast.IfExp):
-                        variants = [ast.Constant(False), ast.Constant(True)]
-                        node = node.test
-                    yield from (Mutant(file, node.lineno, owner, function, node, variant) for variant in variants)
+                mutants += _mutants_in(owner, function)
+    return mutants
 
 
-def live_functions(files: set[str]) -> dict[tuple[str, int], types.FunctionType]:
-    """By file and first line, so that decorators need no unwrapping."""
-    found = (item for item in gc.get_objects() if type(item) is types.FunctionType)
-    return {(f.__code__.co_filename, f.__code__.co_firstlineno): f for f in found if f.__code__.co_filename in files}
+@cache
+def live_functions(path: Path) -> dict[int, types.FunctionType]:
+    """By first line, so that decorators need no unwrapping."""
+    gc.unfreeze()
+    found = [item for item in gc.get_objects() if type(item) is types.FunctionType]
+    gc.freeze()
+    return {each.__code__.co_firstlineno: each for each in found if each.__code__.co_filename == str(path)}
 
 
-def plant(mutant: Mutant, functions: dict[tuple[str, int], types.FunctionType]) -> None:
+def plant(path: Path, index: int) -> None:
+    mutant = mutants_of(path)[index]
     replacement = ast.copy_location(mutant.replacement, mutant.original)
     changed: ast.stmt = copy.deepcopy(mutant.function, {id(mutant.original): replacement})
     if mutant.owner:
         changed = ast.copy_location(ast.ClassDef(mutant.owner.name, [], [], [changed], []), mutant.owner)
     module = ast.fix_missing_locations(ast.Module([changed], []))
-    code = compile(module, mutant.file, "exec", __future__.annotations.compiler_flag)
-    for scope in filter(None, (mutant.owner, mutant.function)):
+    code = compile(module, path, "exec", __future__.annotations.compiler_flag)
+    for scope in (mutant.owner, mutant.function) if mutant.owner else (mutant.function,):
         code = next(item for item in code.co_consts if getattr(item, "co_name", None) == scope.name)
-    functions[mutant.file, code.co_firstlineno].__code__ = code
+    live_functions(path)[code.co_firstlineno].__code__ = code

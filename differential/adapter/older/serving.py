@@ -1,0 +1,135 @@
+"""Requests, locks, eviction and prefetch, as older schedulers and controllers have them."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+from sglang.srt.managers.schedule_batch import Req, ReqKvInfo, ScheduleBatch
+from sglang.srt.mem_cache.base_prefix_cache import DecLockRefParams, EvictParams
+from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
+
+from radixspec.differential.adapter import deployment, rank, scheduler  # noqa: F401
+from radixspec.models.tree import FULL, MAMBA, SWA
+
+from .lending import Derived, accepted, lend, parameters_of, replace
+
+
+@dataclass
+class Lock:
+    node: int
+    receipt: Any
+    swa_released: bool = False
+
+
+def _lock_of(request: Any) -> Lock | None:
+    if not request.kv.holds_kv:
+        return None
+    receipt = getattr(request, "lock_receipt", request)  # at first the request was its own receipt
+    return Lock(request.last_node, receipt, request.swa_prefix_lock_released)
+
+
+def _release_window(cache: Any, lock: Lock) -> None:
+    receipt = lock.receipt
+    if not lock.swa_released:
+        whole = "node_id" in parameters_of(DecLockRefParams)
+        cache.dec_swa_lock_only(
+            lock.node, *([receipt] if whole else [receipt.swa_uuid_for_lock, receipt.skip_lock_node_ids])
+        )
+    lock.swa_released = True
+
+
+class StateSlots:
+    def __init__(self, cache: Any) -> None:
+        self.slots = cache.req_to_token_pool.mamba_allocator
+
+    def release_state_slot(self, request: Any) -> None:
+        self.slots.free(request.kv.mamba_pool_idx[None])
+        request.kv.mamba_pool_idx = None
+
+    def advance(self, request: Any, tracking: Any) -> None:
+        kv = request.kv
+        if hasattr(kv, "mamba_prev_track_seqlen"):
+            kv.mamba_prev_track_seqlen = kv.mamba_last_track_seqlen
+        kv.mamba_last_track_seqlen = tracking.boundary
+        kv.mamba_last_track_idx, kv.mamba_next_track_idx = tracking.last_position, tracking.next_position
+
+
+class OlderScheduler(scheduler.Scheduler):
+    def _look_up_to_admit(self, request: Any, adder: Any) -> None:
+        self._look_up(request)
+
+    def _stage(self, request: Any) -> bool:
+        if not hasattr(self.cache, "plan_staged_splice"):
+            return super()._stage(request)
+        staged, window = self.cache.plan_staged_splice(request.rid, request.prefix_len)
+        if staged:
+            request.host_hit_length, request.swa_host_hit_length = staged, window
+        return True
+
+    def _run_prefill(self, requests: list[Any]) -> None:
+        for request in requests:
+            request.seqlen_at_prefill = request.seqlen
+        super()._run_prefill(requests)
+
+
+class OlderRank(rank.Rank):
+    def _evict_for_alloc(self, call: Callable[..., Any], params: Any, **options: Any) -> Any:
+        """It is given the shortfall, and not yet the demand."""
+        return self._evict(lambda shortfall: call(shortfall, **options), params)
+
+
+def _new_batch(*arguments: Any) -> Any:
+    *pools, algorithm = arguments
+    return ScheduleBatch.init_new(*pools, enable_overlap=False, spec_algorithm=algorithm)
+
+
+def _prefetch(cache: Any, *arguments: Any, **options: Any) -> None:
+    cache.prefetch_from_storage(*arguments, **accepted(UnifiedRadixCache.prefetch_from_storage, **options))
+
+
+def _eviction_params(asked: dict[str, int]) -> Any:
+    return EvictParams(num_tokens=asked.get(FULL, 0), swa_num_tokens=asked.get(SWA, 0), mamba_num=asked.get(MAMBA, 0))
+
+
+def _in_flight(cache: Any) -> bool:
+    return bool(
+        cache.ongoing_write_through or cache.ongoing_load_back or cache.ongoing_backup or cache.ongoing_prefetch
+    )
+
+
+def adapt() -> None:
+    lend(
+        Req,
+        prefix_len=Derived(lambda request: len(request.prefix_indices)),
+        cache_request_handle=Derived(lambda request: request.rid),
+        lock=Derived(_lock_of),
+        swa_branching_seqlen=None,
+        finish_outside_step=lambda request, reason: setattr(request, "finished_reason", reason),
+    )
+    lend(ReqKvInfo, get_evicted_seqlen=lambda kv, kind: kv.swa_evicted_seqlen)
+    no_retries = SimpleNamespace(cancel=lambda name: None, pop_ready=lambda *waiting, **limits: [])
+    lend(
+        UnifiedRadixCache,
+        lock=lambda cache, node, skip: Lock(node, cache.inc_lock_ref(node, skip).to_dec_params()),
+        unlock=lambda cache, lock: cache.dec_lock_ref(lock.node, lock.receipt, skip_swa=lock.swa_released),
+        release_swa=_release_window,
+        kv_storage=lambda cache: StateSlots(cache),
+        lease_checkpoint_state_slots=lambda cache, requests: nullcontext(),
+        flush_pending_backups=lambda cache: None,
+        transfers_in_flight=_in_flight,
+        queued_backups={},
+        pop_prefetch_loaded_span=UnifiedRadixCache.pop_prefetch_loaded_tokens,
+        window_evictable_size=lambda cache, name: cache.swa_evictable_size(),
+        window_protected_size=lambda cache, name: cache.swa_protected_size(),
+    )
+    if "storage_hit_end" not in parameters_of(UnifiedRadixCache.prefetch_from_storage):
+        replace(retries_of=lambda cache: no_retries)
+    replace(
+        Scheduler=OlderScheduler,
+        Rank=OlderRank,
+        ScheduleBatch=SimpleNamespace(init_new=_new_batch),
+        start_prefetch=_prefetch,
+        eviction_params=_eviction_params,
+    )

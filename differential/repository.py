@@ -1,0 +1,8 @@
+"""What a user keeps in their SGLang repository, so that it changes in the same pull request as the code."""
+
+from pathlib import Path
+
+FOLDER = Path(".radixspec")
+OVERRIDE = FOLDER / "adapter.py"
+ACCEPTED = FOLDER / "accepted.json"
+CASES = FOLDER / "cases"

@@ -1,0 +1,100 @@
+"""Which statements and branches of SGLang ran. Chosen files are compiled with a probe before each."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import sys
+import zlib
+from collections.abc import Collection, Iterator
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import CodeType
+from typing import Any
+
+# Below the sglang package.
+CORE_FILES = tuple(
+    f"srt/mem_cache/unified_cache/{name}.py"
+    for name in ("unified_tree_core", "components/base", "components/full", "components/swa", "components/mamba")
+)
+_OTHER_FILES = """
+    evict_policy unified_radix_cache allocator/base allocator/token allocator/paged allocator/swa allocator/mamba
+    hybrid_cache/hybrid_cache_controller buffer_mode/pipeline l2_transfer hicache_storage
+    pool_host/base pool_host/group pool_host/mha pool_host/mamba
+"""
+CACHE_FILES = (
+    *CORE_FILES,
+    *(f"srt/mem_cache/{name}.py" for name in _OTHER_FILES.split()),
+    "srt/managers/cache_controller.py",
+)
+_PROBE = "_radixspec_reached"
+reached: set[int] = set()
+
+
+def point(file: str, line: int, untaken: bool = False) -> int:
+    """The statement at that line ran; or with `untaken`, it was an `if` without an `else`, and its test failed."""
+    return zlib.crc32(file.encode()) << 21 | line << 1 | untaken
+
+
+def _blocks(node: ast.AST, in_function: bool = False) -> Iterator[list[ast.stmt]]:
+    in_function |= isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
+    for name in ("body", "orelse", "finalbody", "handlers", "cases"):
+        block = getattr(node, name, [])
+        for child in block:
+            yield from _blocks(child, in_function)
+        if in_function and block and isinstance(block[0], ast.stmt):
+            yield block
+
+
+def _does_something(statement: ast.stmt) -> bool:
+    return not (isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant))
+
+
+def statements(tree: ast.AST) -> list[ast.stmt]:
+    """Those in functions, since the rest runs at import."""
+    return [statement for block in _blocks(tree) for statement in block if _does_something(statement)]
+
+
+def own_lines(statement: ast.stmt) -> range:
+    """Without the lines of the statements nested in it."""
+    body = getattr(statement, "body", None)
+    end = body[0].lineno if body else (statement.end_lineno or 0) + 1
+    return range(statement.lineno, max(end, statement.lineno + 1))
+
+
+def _probe(file: str, at: ast.stmt, untaken: bool = False) -> ast.stmt:
+    place: Any = {"lineno": at.lineno, "col_offset": 0}
+    value = ast.Constant(point(file, at.lineno, untaken), **place)
+    return ast.Expr(ast.Call(ast.Name(_PROBE, ast.Load(), **place), [value], [], **place), **place)
+
+
+class _Loader(SourceFileLoader):
+    def get_code(self, fullname: str) -> CodeType:
+        tree, file = ast.parse(self.get_data(self.path), self.path), _file_of(fullname)
+        for block in list(_blocks(tree)):
+            for statement in block:
+                if isinstance(statement, ast.If) and not statement.orelse:
+                    statement.orelse = [_probe(file, statement, untaken=True)]
+            block[:] = [each for it in block for each in ([_probe(file, it), it] if _does_something(it) else [it])]
+        return compile(tree, self.path, "exec", dont_inherit=True)
+
+
+def _file_of(module: str) -> str:
+    return module.removeprefix("sglang.").replace(".", "/") + ".py"
+
+
+class _Finder:
+    def __init__(self, files: Collection[str]) -> None:
+        self.files = files
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        if not name.startswith("sglang.") or _file_of(name) not in self.files:
+            return None
+        if (spec := PathFinder.find_spec(name, path)) and spec.origin:
+            spec.loader = _Loader(name, spec.origin)
+        return spec
+
+
+def trace(files: Collection[str]) -> None:
+    """Call it before SGLang is imported."""
+    setattr(builtins, _PROBE, reached.add)
+    sys.meta_path.insert(0, _Finder(files))

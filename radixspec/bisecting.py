@@ -1,0 +1,41 @@
+"""bisect: the releases at which a case's verdict changes. A fault can come and go, so every release is run."""
+
+import itertools
+from argparse import Namespace
+
+from radixspec.differential.case import spacing_for
+from radixspec.differential.errors import CannotCheck
+from radixspec.differential.messages import Run
+from radixspec.differential.outcome import Outcome
+from radixspec.differential.sources import locate
+
+from .commands import one_case
+from .report import Report
+from .session import start
+
+
+def bisect(options: Namespace, report: Report) -> None:
+    case = one_case(options)
+    outcomes: dict[str, Outcome] = {}
+    for release in options.releases:
+        with start(options, locate(release, options.python)) as target:
+            outcomes[release] = target.perform(Run(case, spacing=spacing_for(case))).outcome
+    # Known findings are noise beside a new one, and the subject when there is none.
+    only_known = not any(outcome.new for outcome in outcomes.values())
+    rows = []
+    for release, outcome in outcomes.items():
+        failure = outcome.worst() or next(iter(outcome.failures * only_known), None)
+        verdict = "skip" if outcome.skipped else "fail" if failure else "pass"
+        why = f"{failure.violation.check}: {failure.violation.summary}" if failure else ""
+        rows.append(
+            {"release": release, "verdict": verdict, "why": f"lacks {outcome.skipped}" if outcome.skipped else why}
+        )
+    ran = [row for row in rows if row["verdict"] != "skip"]
+    if not ran:
+        raise CannotCheck(f"no release can run this case: {rows[-1]['release']} {rows[-1]['why']}. Name others.")
+    turns = [after for before, after in itertools.pairwise(ran) if before["verdict"] != after["verdict"]]
+    fixed, broken = ([row["release"] for row in turns if row["verdict"] == verdict] for verdict in ("pass", "fail"))
+    report.cores, report.extra = options.cores, {"releases": rows, "fixed_in": fixed, "introduced_in": broken}
+    lines = [f"{row['release']:8} {row['verdict']}  {row['why']}".rstrip() for row in rows]
+    ends = [f"{'fixed' if row['verdict'] == 'pass' else 'introduced'} in {row['release']}" for row in turns]
+    report.sections += ["\n".join(lines), ", ".join(ends) or "the verdict is the same in every release"]
