@@ -1,5 +1,6 @@
 """A case's configuration: which cache is built, and with which options."""
 
+import json
 import math
 from typing import Annotated, Literal
 
@@ -106,6 +107,46 @@ class Config(Record, frozen=True):
     def hashes_pages(self) -> bool:
         # Host SWA and Mamba slots can be read only on hashed nodes.
         return self.storage or self.kv_events or bool(self.write_policy and (self.window or self.mamba))
+
+    @property
+    def policy_config(self) -> dict[str, int] | None:
+        name = {"slru": "protected_threshold", "tlru": "threshold"}.get(self.policy)
+        return {name: self.policy_threshold} if name else None
+
+    @property
+    def window_switches(self) -> dict[str, object]:
+        """As SGLang's environment variables."""
+        return {
+            "SGLANG_SWA_EVICTION_INTERVAL": self.window_interval,
+            "SGLANG_OPT_RELEASE_PREFILL_SWA": self.early_window_release,
+            "SGLANG_OPT_UNIFIED_CACHE_FREE_OUT_OF_WINDOW_SLOTS": self.prefill_frees_window,
+        }
+
+    @property
+    def state_flags(self) -> dict[str, object]:
+        """As SGLang's launch arguments."""
+        return {
+            "mamba_radix_cache_strategy": self.mamba or "no_buffer",
+            "mamba_track_interval": self.track_interval,
+            "hybrid_cache_checkpoints_level": self.checkpoint_level,
+            "mamba_max_states_per_path": self.states_per_path,
+        }
+
+    @property
+    def hicache_flags(self) -> dict[str, object]:
+        flags: dict[str, object] = {
+            "enable_hierarchical_cache": bool(self.write_policy),
+            "hicache_write_policy": self.write_policy or "write_through",
+            "hicache_ratio": self.host_ratio,
+            "hicache_io_backend": self.io_backend,
+            "hicache_mem_layout": self.host_layout,
+            "hicache_host_memory_mode": "buffer_only" if self.buffer_only else "cache",
+        }
+        if self.storage:
+            flags["hicache_storage_backend"] = "file"
+            flags["hicache_storage_backend_extra_config"] = json.dumps({"prefetch_threshold": 1})
+            flags["hicache_storage_prefetch_policy"] = self.prefetch_policy
+        return flags
 
     def settings(self) -> Settings:
         """What the spec is told. It comes from here, never from the cache that SGLang built."""

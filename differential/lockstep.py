@@ -24,7 +24,7 @@ from .errors import NotOffered
 from .frames import frame
 from .known import Known
 from .operations import ENDING, Drain, Op
-from .outcome import Failure, Outcome
+from .outcome import SANITY_CHECK, Failure, Outcome
 from .shadow import Shadow
 
 # Told which step a core is about to take, so that a hang or a crash can be placed.
@@ -126,6 +126,10 @@ class Lockstep:
             for violation in self._examine(subject, ranks, seen[0], operation)
         ]
         for violation, core in found:
+            others = {each.signature for each, other in found if other != core}
+            # A core without examiners did just what the first did.
+            if len(seen) > 1 and self.subjects[1].examiners and violation.signature not in others:
+                violation = replace(violation, details=(*violation.details, f"the cores differ: only {core} does this"))
             self._record(violation, core)
         if len(seen) > 1 and self.compares_cores:
             self._compare_cores(seen[0][0], seen[1][0])
@@ -182,7 +186,7 @@ class Lockstep:
         if not self.outcome.find(failure.signature):
             self.outcome.failures.append(failure)
         # After a broken contract, whatever else goes wrong is a consequence.
-        self.over |= violation.kind == "contract" and not known
+        self.over |= violation.kind == "contract" and not known and violation.check != SANITY_CHECK
 
 
 def _decisions(seen: Observation) -> Observation:

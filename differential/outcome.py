@@ -11,7 +11,8 @@ from .behaviour import Digests
 from .frames import Frame
 
 FATAL_CHECKS = ("no-hang", "no-crash")
-_SEVERITY = {"contract": 0, "parity": 1, "spec": 2, "change": 3}
+SANITY_CHECK = "sanity-check"  # SGLang's own, which has been wrong before, so the other checks go on past it
+_SEVERITY = ("contract", SANITY_CHECK, "parity", "spec", "change")
 
 
 class Failure(Struct):
@@ -23,6 +24,10 @@ class Failure(Struct):
     @property
     def signature(self) -> str:
         return self.known or self.violation.signature
+
+
+def _severity(failure: Failure) -> int:
+    return _SEVERITY.index(SANITY_CHECK if failure.violation.check == SANITY_CHECK else failure.violation.kind)
 
 
 class Outcome(Struct):
@@ -44,7 +49,7 @@ class Outcome(Struct):
         return [failure for failure in self.failures if not failure.known]
 
     def worst(self) -> Failure | None:
-        return min(self.new, key=lambda failure: _SEVERITY[failure.violation.kind], default=None)
+        return min(self.new, key=_severity, default=None)
 
     def digest(self) -> int:
         """Of the behaviour, and of what failed."""

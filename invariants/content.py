@@ -45,7 +45,9 @@ def _compare(
             CHECK,
             f"{pool_label(pool)} {'read' if reader else 'held'}",
             f"{verb} the wrong {pool_label(pool)} bytes",
-            (f"position {position} of {describe(prefix)} ({where}) holds {_whose(step, lanes[lane])}",),
+            (
+                f"{f'position {position}' if end else 'the start'} of {describe(prefix)} ({where}) holds {_whose(step, lanes[lane])}",
+            ),
         )
 
 

@@ -52,6 +52,10 @@ def _judge(eviction: Call) -> Iterator[Violation]:
     if dict(freed) != reported:
         yield Violation(CHECK, "result", f"an eviction freed {dict(freed)} and reported {reported}")
     for name, count in asked.items():
-        if freed[name] < count and eviction.result["evictable"].get(name) and not stuck:
+        # An ack that is seen on the way can unlock slots which were not evictable when it began.
+        left = min(
+            eviction.result["evictable"].get(name, 0), eviction.result["evictable_before"].get(name, 0) - freed[name]
+        )
+        if freed[name] < count and left > 0 and not stuck:
             summary = f"asked for {count} {LABELS[name]} slots, it freed {freed[name]} with more evictable"
             yield Violation(CHECK, f"too little {LABELS[name]}", summary)

@@ -6,7 +6,7 @@ from radixspec.models.tree import DEVICE, FULL, HOST, MAMBA, SWA, Prefix, Settin
 
 from .history import Step
 from .observation import Call, Snapshot, describe, flatten
-from .violation import Violation
+from .violation import Owed, Violation
 
 CHECK = "hits-kept"
 # After one of these, the snapshot taken before the step no longer shows what is cached.
@@ -72,7 +72,8 @@ def _matches_find_what_is_cached(step: Step) -> Iterator[Violation]:
             field = "hit too short" if hit < usable else "hit too long"
             short_run = 0 < usable - hit < (settings.window or 0) and held[SWA].issuperset(range(hit, usable))
             facts = frozenset(["live SWA shorter than a window"] if short_run and hit - 1 not in held[SWA] else [])
-            yield Violation(CHECK, field, f"{describe(key)} hits {hit} tokens, where {usable} are usable", facts=facts)
+            summary = f"{describe(key)} hits {hit} tokens, where {usable} are usable"
+            yield Violation(CHECK, field, summary, facts=facts, owed=Owed(key, FULL, usable))
 
 
 def _finished_requests_stay_matchable(step: Step) -> Iterator[Violation]:
@@ -87,7 +88,7 @@ def _finished_requests_stay_matchable(step: Step) -> Iterator[Violation]:
     if usable < len(key.units):
         name = last.call.args["request"]
         summary = f"a follow-up to request {name} would hit {usable} of its {len(key.units)} tokens"
-        yield Violation(CHECK, "finished request", summary)
+        yield Violation(CHECK, "finished request", summary, owed=Owed(key, FULL, len(key.units)))
 
 
 def _host_hits_are_loaded(step: Step) -> Iterator[Violation]:

@@ -13,7 +13,7 @@ from .history import Step
 from .hits import cached_positions, usable_length
 from .observation import Call, Snapshot, StoredPage, describe
 from .stamps import stamps_of
-from .violation import LABELS, Violation
+from .violation import LABELS, Owed, Violation
 
 CHECK = "storage"
 STORAGE_LOSSES = ("storage_failure", "page_lost")
@@ -73,7 +73,8 @@ class StorageDuties:
             if missing := positions - stored_positions(pages, key, settings.page)[component]:
                 label = LABELS[component]
                 summary = f"{label} at position {min(missing)} of {describe(key)} was backed up but never stored"
-                yield Violation(CHECK, f"{label} not stored", summary, facts=facts)
+                count = sum(component in (FULL, page.component) for page in step.after.stored.values())
+                yield Violation(CHECK, f"{label} not stored", summary, facts=facts, owed=Owed(key, component, count))
 
     def _prefetches_restore(self, step: Step) -> Iterator[Violation]:
         keys = {lookup.args["request"]: key for lookup, key in step.lookups}

@@ -7,7 +7,7 @@ from radixspec.models.tree import DEVICE, FULL, HOST, MAMBA, SWA
 from .history import Step
 from .hits import cached_positions
 from .observation import Call, describe
-from .violation import LABELS, Violation
+from .violation import LABELS, Owed, Violation
 
 
 def check(step: Step) -> Iterator[Violation]:
@@ -71,5 +71,7 @@ def _write_back_loses_nothing(step: Step) -> Iterator[Violation]:
                 dropped = [call.result["freed"] for call in step.named("next_victim")]
                 unasked = any(SWA in freed and component in freed for freed in dropped)
                 facts = frozenset(["inner SWA dropped without a backup request"] if unasked else [])
-                yield Violation("write-policy", f"{label} dropped", summary, facts=facts)
+                yield Violation(
+                    "write-policy", f"{label} dropped", summary, facts=facts, owed=Owed(key, component, len(key.units))
+                )
                 return

@@ -1,7 +1,17 @@
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
+
+from radixspec.models.tree import Prefix
 
 Kind = Literal["contract", "parity", "spec", "change"]  # a change is what `diff` finds
+
+
+class Owed(NamedTuple):
+    """What the cache should have had for a key, for an exported test to assert."""
+
+    key: Prefix
+    component: str
+    length: int  # of the hit; or where the node ends; or for storage, the number of such pages that is too few
 
 
 @dataclass(frozen=True)
@@ -12,6 +22,7 @@ class Violation:
     details: tuple[str, ...] = ()
     kind: Kind = "contract"
     facts: frozenset[str] = frozenset()  # what was special about the state, for matching known findings
+    owed: Owed | None = None
 
     @property
     def signature(self) -> str:

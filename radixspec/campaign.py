@@ -12,13 +12,13 @@ import msgspec
 
 from radixspec.differential.case import Case, load_case, save_case, spacing_for
 from radixspec.differential.messages import Ran, Refused, Run, Shrink
-from radixspec.differential.outcome import FATAL_CHECKS, Failure, Outcome
+from radixspec.differential.outcome import FATAL_CHECKS, SANITY_CHECK, Failure, Outcome
 from radixspec.differential.target import Target
 
 from .baseline import Baseline
 from .report import Finding, Report
 
-MOST_FINDINGS = 8  # one bad change can break everything in many ways; past this they are only counted
+MOST_FINDINGS = 24  # one bad change can break everything in many ways; past this they are only counted
 MOST_ERRORS = 25
 MOST_SIGHTINGS = 1000
 MOST_DEATHS = 5  # each hang costs seconds
@@ -28,6 +28,12 @@ MOST_DEATHS = 5  # each hang costs seconds
 class Cause:
     finding: Finding
     signatures: set[str]  # everything that its smallest case shows
+
+
+def _shown_with(failure: Failure, outcome: Outcome) -> set[str]:
+    """The signatures that share its cause. A complaint of sanity_check from an earlier step need not."""
+    own = (each for each in outcome.new if each.violation.check != SANITY_CHECK or each.step == failure.step)
+    return {each.signature for each in own}
 
 
 class Campaign:
@@ -99,7 +105,7 @@ class Campaign:
         if (failure := outcome.worst()) is None:
             return
         self.deaths += failure.violation.check in FATAL_CHECKS
-        signatures = {each.signature for each in outcome.new}
+        signatures = _shown_with(failure, outcome)
         related = next((cause for cause in self.causes if cause.signatures & signatures), None)
         # A broken contract is worth more than the spec mismatch that foretold it, so it takes its place.
         outranks = related and failure.violation.kind == "contract" != related.finding.failure.violation.kind
@@ -134,7 +140,7 @@ class Campaign:
         if again := outcome.find(failure.signature):
             finding.failure, finding.case, finding.frames = again, smallest, outcome.frames
             finding.path = self._save(smallest, again)
-            signatures |= {each.signature for each in outcome.new}
+            signatures = _shown_with(again, outcome)
             if rough != finding.path:
                 rough.unlink()
 

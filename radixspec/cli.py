@@ -48,7 +48,8 @@ def _rerun(options: Namespace, case: Path) -> str:
 def _write_pages(options: Namespace, report: Report) -> None:
     pages = {finding.path.with_suffix(".html"): finding for finding in report.new}
     if getattr(options, "case", None):
-        pages = {options.html: finding for finding in report.findings[:1] if getattr(options, "html", None)}
+        # One case that the user named gets a page only where they ask for it.
+        pages = {options.html: report.findings[0]} if getattr(options, "html", None) and report.findings else {}
     for path, finding in pages.items():
         from .page import write_page
 

@@ -32,7 +32,7 @@ FORMAT: Literal[1] = 1
 SAVE_SECONDS = 2
 VARIED_SHARE = 0.35
 # Some duties need the state before and after one operation. Most cases go without them, which is much quicker.
-SPACINGS = (1, 16, 16, 16, 16)
+SPACINGS = (1, 16, 16)
 
 
 class State(msgspec.Struct):

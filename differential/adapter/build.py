@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -72,26 +71,13 @@ def configured(config: Config, device: str) -> Iterator[Any]:
         page_size=config.page,
         attention_backend="torch_native" if device == "cpu" else "triton",
         disable_overlap_schedule=True,
-        mamba_radix_cache_strategy=config.mamba or "no_buffer",
-        mamba_track_interval=config.track_interval,
-        hybrid_cache_checkpoints_level=config.checkpoint_level,
-        mamba_max_states_per_path=config.states_per_path,
-        enable_hierarchical_cache=bool(config.write_policy),
-        hicache_write_policy=config.write_policy or "write_through",
-        hicache_ratio=config.host_ratio,
-        hicache_io_backend=config.io_backend,
-        hicache_mem_layout=config.host_layout,
-        hicache_host_memory_mode="buffer_only" if config.buffer_only else "cache",
-        hicache_storage_backend="file" if config.storage else None,
-        hicache_storage_backend_extra_config=json.dumps({"prefetch_threshold": 1}),
-        hicache_storage_prefetch_policy=config.prefetch_policy,
+        **config.state_flags,
+        **config.hicache_flags,
     )
     standins.set_state_chunk(server_args, config.state_chunk)
     switches = {
         envs.SGLANG_INVARIANT_CHECK: 2,
-        envs.SGLANG_SWA_EVICTION_INTERVAL: config.window_interval,
-        envs.SGLANG_OPT_RELEASE_PREFILL_SWA: config.early_window_release,
-        envs.SGLANG_OPT_UNIFIED_CACHE_FREE_OUT_OF_WINDOW_SLOTS: config.prefill_frees_window,
+        **{getattr(envs, name): value for name, value in config.window_switches.items()},
         envs.SGLANG_OPT_MAMBA_SKIP_DECODE_LOCK: config.decode_unlocks_state,
         envs.SGLANG_RETRACT_DECODE_STEPS: RETRACT_DECODE_STEPS,
         envs.SGLANG_OPT_SCHEDULER_SHM_SYNC: False,
@@ -120,7 +106,6 @@ def build(config: Config, core: str, device: str, server_args: Any, storage: Pat
     )
     slots = kv_storage_of(rows, allocator, shape=shape)
     slots.bind_window_retention(config.window, None)
-    threshold_name = {"slru": "protected_threshold", "tlru": "threshold"}.get(config.policy)
     options = dict(  # noqa: C408
         disable=False,
         req_to_token_pool=rows,
@@ -129,7 +114,7 @@ def build(config: Config, core: str, device: str, server_args: Any, storage: Pat
         is_eagle=config.eagle,
         tp_cache_group=group,
         eviction_policy=config.policy,
-        eviction_policy_config={threshold_name: config.policy_threshold} if threshold_name else None,
+        eviction_policy_config=config.policy_config,
         enable_kv_cache_events=config.kv_events,
         enable_mamba_extra_buffer=config.mamba == "extra_buffer",
         sliding_window_size=config.window,
@@ -244,6 +229,8 @@ def _ring_pool(config: Config, device: str) -> Any:
         qk_rope_head_dim=half_row,
         indexer_head_dim=128,
         layer_num=LAYERS_PER_POOL,
+        start_layer=0,
+        end_layer=LAYERS_PER_POOL,
         device=device,
         enable_memory_saver=False,
         compression_ratios=[RING_COMPRESSION] * LAYERS_PER_POOL,

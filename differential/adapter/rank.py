@@ -148,10 +148,14 @@ class Rank:
     def _note_eviction(self, call: Callable[[], Any], needed: dict[str, int], room: dict[str, int]) -> Any:
         asked = {component: count - room.get(component, 0) for component, count in needed.items()}
         with self.log.span("eviction", asked={name: count for name, count in asked.items() if count > 0}) as noted:
+            noted["evictable_before"] = self._evictable()
             result = call()
             noted["evicted"] = eviction_counts(result)
-            noted["evictable"] = {name: sizes[0] for name, sizes in snapshot.read_sizes(self.stack).items()}
+            noted["evictable"] = self._evictable()
         return result
+
+    def _evictable(self) -> dict[str, int]:
+        return {name: sizes[0] for name, sizes in snapshot.read_sizes(self.stack).items()}
 
     def _match(self, key: ops.Key) -> Any:
         return self.cache.match_prefix(MatchPrefixParams(key=radix_key(key.tokens, key.namespace)))
@@ -225,7 +229,7 @@ class Rank:
     def _complaint(self) -> str | None:
         try:
             snapshot.printed_by(self.cache.sanity_check)
-        except (AssertionError, RuntimeError) as error:
+        except (AssertionError, AttributeError, RuntimeError) as error:
             return str(error)
         return None
 

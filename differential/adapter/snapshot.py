@@ -106,7 +106,11 @@ def read_request(stack: Stack, request: Any) -> RequestView:
     row = stack.rows.req_to_token[kv.req_pool_idx, : kv.kv_allocated_len] if kv.holds_kv else None
     states: tuple[int, ...] = (int(kv.mamba_pool_idx),) if kv.holds_mamba else ()
     states += tuple(slot for slot in slots_of(kv.mamba_ping_pong_track_buffer) if slot >= 0)
-    return RequestView(slots_of(row), kv.cache_protected_len if kv.holds_kv else 0, kv.get_evicted_seqlen(SWA), states)
+    return RequestView(slots_of(row), kv.cache_protected_len if kv.holds_kv else 0, floor_of(kv), states)
+
+
+def floor_of(kv: Any) -> int:
+    return int(kv.get_evicted_seqlen(SWA))
 
 
 def lock_view(

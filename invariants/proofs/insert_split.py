@@ -109,4 +109,4 @@ def studies(scope: Scope) -> Iterator[Study]:
         yield Study("span", lifted, list_values, "inserts:lift_insert", [{"variables": SPAN}])
     bounds = "every floor and prev_prefix_len on spans of up to 3 pages, on each core"
     spans = list(_small_spans(scope))
-    yield Study("span", [cores_split_small_spans_as_the_spec_does], list_values, "inserts:overlap", spans, bounds, True)
+    yield Study("span", [cores_split_small_spans_as_the_spec_does], list_values, "inserts:overlap", spans, bounds)

@@ -3,14 +3,20 @@
 These modules give an older SGLang the names that it lacks. Each is added only where the target does not offer it.
 """
 
-from importlib.util import find_spec
+from pathlib import Path
 
-_CAME_WITH_THE_SPEC = ("managers.req", "mem_cache.static_kv_storage", "managers.scheduler_components.request_retirer")
+_CAME_WITH_THE_SPEC = (
+    "managers/req.py",
+    "mem_cache/static_kv_storage.py",
+    "managers/scheduler_components/request_retirer.py",
+)
 
 
 def adapt() -> bool:
     """Whether the target is older. Any one newer module says no, so that a rename cannot switch the spec off."""
-    if any(find_spec(f"sglang.srt.{module}") for module in _CAME_WITH_THE_SPEC):
+    import sglang
+
+    if any(Path(sglang.__path__[0], "srt", file).exists() for file in _CAME_WITH_THE_SPEC):
         return False
     from . import modules
 

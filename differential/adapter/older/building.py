@@ -2,14 +2,17 @@
 
 import threading
 import time
+from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+import torch
+from sglang.srt.distributed import parallel_state
 from sglang.srt.environ import envs
 from sglang.srt.managers import cache_controller
 from sglang.srt.mem_cache import deepseek_v4_memory_pool, kv_cache_builder, memory_pool, unified_radix_cache, utils
-from sglang.srt.mem_cache.allocator import BaseTokenToKVPoolAllocator
+from sglang.srt.mem_cache.allocator import BaseTokenToKVPoolAllocator, paged
 from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
 from sglang.srt.mem_cache.cache_init_params import CacheInitParams
 from sglang.srt.mem_cache.cpp_utils import native_hash
@@ -17,7 +20,7 @@ from sglang.srt.mem_cache.hybrid_cache import hybrid_cache_controller
 from sglang.srt.runtime_context import publish
 from sglang.srt.server_args import ServerArgs
 
-from radixspec.differential.adapter import build, forward, standins  # noqa: F401
+from radixspec.differential.adapter import build, deployment, forward, standins  # noqa: F401
 from radixspec.differential.adapter.probes import launches, servers  # noqa: F401
 from radixspec.differential.adapter.recorder import TYPES
 from radixspec.differential.config import Config
@@ -58,6 +61,12 @@ def _server_args(**arguments: Any) -> Any:
     return _with_known_arguments(ServerArgs, **{name: value for name, value in arguments.items() if value is not None})
 
 
+def _platform(is_integrated_gpu: bool) -> Any:
+    if is_integrated_gpu:
+        raise NotOffered("a rule for integrated GPUs")
+    return nullcontext()
+
+
 def _rows(kind: Any, row_width: int, **arguments: Any) -> Any:
     return kind(max_context_len=row_width, **arguments)
 
@@ -81,6 +90,15 @@ def _new_cache(new_cache: Any, config: Config, core: str, params: Any) -> Any:
         return new_cache(config, core, params)
 
 
+def _build(build: Any, *arguments: Any) -> Any:
+    try:
+        return build(*arguments)
+    except ValueError as refusal:
+        if "support" not in str(refusal):
+            raise
+        raise NotOffered(f"what they need ({str(refusal).split(';')[0]})") from None
+
+
 def _build_kv_cache(**arguments: Any) -> Any:
     alone = SimpleNamespace(cpu_group=None, tp_size=1, tp_rank=0, pp_size=1, pp_rank=0, attn_cp_size=1, attn_cp_rank=0)
     groups = dict.fromkeys(("attn_tp_cpu_group", "tp_cpu_group", "attn_cp_cpu_group"))
@@ -100,29 +118,72 @@ class _UnstartedThread(threading.Thread):
         pass
 
 
+class _OnCpu:
+    """Stands in for a Triton kernel, which is launched as kernel[grid](...)."""
+
+    def __init__(self, function: Any) -> None:
+        self.function = function
+
+    def __getitem__(self, grid: Any) -> Any:
+        return self.function
+
+
+def _extend(starts: Any, ends: Any, last_slots: Any, free_pages: Any, out: Any, _: int, page: int) -> None:
+    """Each request fills its last page, and then takes pages from the head of the free list."""
+    pages, slots = iter(free_pages.tolist()), []
+    for start, end, slot in zip(starts.tolist(), ends.tolist(), last_slots.tolist(), strict=True):
+        for position in range(start, end):
+            slot = slot + 1 if position % page else next(pages, 0) * page
+            slots.append(slot)
+    out.copy_(torch.tensor(slots))
+
+
+def _unpinned(make: Any, *arguments: Any, pin_memory: bool = False, **options: Any) -> Any:
+    return make(*arguments, **options)
+
+
+def _groups() -> list[tuple[Any, str, Any]]:
+    """Before ranks could be published, they were read from the process groups."""
+    alone = SimpleNamespace(world_size=1, rank_in_group=0, cpu_group=None)
+    names = () if "ranks" in parameters_of(publish) else ("_TP", "_PP", "_ATTN_TP", "_ATTN_CP")
+    return [(parallel_state, name, alone) for name in names]
+
+
 def _timing() -> list[tuple[Any, str, Any]]:
     clock = SimpleNamespace(**vars(time) | dict.fromkeys(("monotonic", "perf_counter"), lambda: standins.Clock.now))
     timed = (cache_controller, hybrid_cache_controller, unified_radix_cache, standins.poll_timer)
     threads = SimpleNamespace(**vars(threading) | {"Thread": _UnstartedThread})
-    return [(cache_controller, "threading", threads), *((module, "time", clock) for module in timed)]
+    unpinned = [] if torch.cuda.is_available() else [(torch, "tensor", partial(_unpinned, torch.tensor))]
+    return [
+        (cache_controller, "threading", threads),
+        *((module, "time", clock) for module in timed),
+        *unpinned,
+        *_groups(),
+    ]
 
 
 def adapt() -> None:
     lend(memory_pool.HybridReqToTokenPool, state=Derived(States))
     lend(memory_pool.KVCache, layer_router=Derived(_router))
     lend(BaseTokenToKVPoolAllocator, swa_req_ring=False, state_slots=Derived(lambda it: it.state.rows.mamba_allocator))
+    lend(BaseTokenToKVPoolAllocator, get_all_free_pages=lambda it: torch.cat([it.free_pages, it.release_pages]))
+    if not (hasattr(paged, "alloc_decode_naive") or torch.cuda.is_available()):
+        paged.alloc_extend_kernel = _OnCpu(_extend)
+        paged.alloc_decode_kernel = _OnCpu(lambda ends, *others: _extend(ends - 1, ends, *others))
     lend(native_hash, ensure_native_hash=native_hash._load_native_hash_module)
     lend(deepseek_v4_memory_pool, uses_draft_swa_ring=None)
     lend(deepseek_v4_memory_pool.DeepSeekV4TokenToKVPool, needs_paged_swa_allocator=True)
     replace(
         ServerArgs=_server_args,
-        publish=lambda arguments, **options: publish(arguments, role=options["role"]),
+        publish=lambda arguments, **options: publish(arguments, **accepted(publish, **options)),
         CacheInitParams=partial(_with_known_arguments, CacheInitParams),
         SWATokenToKVPoolAllocator=partial(_with_known_arguments, SWATokenToKVPoolAllocator),
         ReqToTokenPool=partial(_rows, memory_pool.ReqToTokenPool),
         HybridReqToTokenPool=partial(_rows, memory_pool.HybridReqToTokenPool),
         KVWriteLoc=_write_place,
         new_cache=partial(_new_cache, build.new_cache),
+        build=partial(_build, build.build),
         build_kv_cache=_build_kv_cache,
         timing=_timing,
+        override_platform=_platform,
     )

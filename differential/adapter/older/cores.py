@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from sglang.srt.disaggregation import kv_events
 from sglang.srt.mem_cache import base_prefix_cache as base
 from sglang.srt.mem_cache.unified_cache import unified_tree_core_interface as interface
 from sglang.srt.mem_cache.unified_cache.unified_tree_core import UnifiedTreeCore
@@ -86,6 +87,10 @@ def adapt() -> None:
         get_evicted_seqlen=lambda params, kind: params.swa_evicted_seqlen,
         set_evicted_seqlen=lambda params, kind, floor: setattr(params, "swa_evicted_seqlen", floor),
         inserted_len=Derived(lambda params: params.prev_prefix_len),
+    )
+    lend(
+        kv_events.BlockStored,
+        cache_salt=Derived(lambda it: it.metadata.cache_salt if hasattr(it, "metadata") else None),
     )
     lend(base.EvictParams, window_num_tokens=Derived(lambda params: {SWA: params.swa_num_tokens}))
     lend(base.EvictResult, window_num_tokens_evicted=Derived(lambda result: {SWA: result.swa_num_tokens_evicted}))

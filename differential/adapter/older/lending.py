@@ -43,7 +43,8 @@ def replace(**names: Any) -> None:
     """In the adapter's own modules, and not in SGLang."""
     for path, module in list(sys.modules.items()):
         if path.startswith(_ADAPTER) and not path.startswith(__package__):
-            vars(module).update({name: value for name, value in names.items() if name in vars(module)})
+            used = {name for name, value in vars(module).items() if not isinstance(value, ModuleType)}
+            vars(module).update({name: value for name, value in names.items() if name in used})
 
 
 @cache

@@ -1,12 +1,13 @@
 """Modules and names that moved, or did not exist yet. They must be in place before the adapter is imported."""
 
 import time
+from contextlib import nullcontext
 from importlib import import_module
 from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any
 
-from sglang.srt.environ import EnvBool, envs
+from sglang.srt.environ import envs
 from sglang.srt.managers import schedule_batch, schedule_policy
 from sglang.srt.mem_cache import common
 
@@ -81,7 +82,6 @@ def provide() -> None:
     if not find_spec("sglang.srt.layers.attention.dsv4.unified_kv_gate"):
         lend_module("layers.attention.dsv4", unified_kv_gate=import_module(_RING_SWITCH))
 
-    absent = EnvBool(False)
-    absent.__set_name__(type(envs), "SGLANG_OPT_SCHEDULER_SHM_SYNC")
+    absent = type("AbsentSwitch", (), {"override": nullcontext})
     early_release = getattr(envs, "SGLANG_OPT_SWA_RELEASE_LEAF_LOCK_AFTER_WINDOW", None)
     lend(type(envs), SGLANG_OPT_SCHEDULER_SHM_SYNC=absent, SGLANG_OPT_RELEASE_PREFILL_SWA=early_release)

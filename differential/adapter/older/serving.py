@@ -5,15 +5,22 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 from sglang.srt.managers.schedule_batch import Req, ReqKvInfo, ScheduleBatch
 from sglang.srt.mem_cache.base_prefix_cache import DecLockRefParams, EvictParams
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
-from radixspec.differential.adapter import deployment, rank, scheduler  # noqa: F401
+from radixspec.differential.adapter import deployment, rank, scheduler, transfers  # noqa: F401
+from radixspec.differential.adapter.recorder import TYPES
 from radixspec.models.tree import FULL, MAMBA, SWA
 
 from .lending import Derived, accepted, lend, parameters_of, replace
+
+_NO_PENALTIES = SimpleNamespace(
+    penalizer_orchestrator=SimpleNamespace(is_required=False), filter_batch=lambda *indices: None
+)
+_NO_CHUNK_LIMIT = 1 << 24
 
 
 @dataclass
@@ -57,6 +64,9 @@ class StateSlots:
 
 
 class OlderScheduler(scheduler.Scheduler):
+    def prefill(self, prompts: Any, chunk: int | None) -> None:
+        super().prefill(prompts, chunk or (_NO_CHUNK_LIMIT if self.chunked else None))
+
     def _look_up_to_admit(self, request: Any, adder: Any) -> None:
         self._look_up(request)
 
@@ -80,9 +90,27 @@ class OlderRank(rank.Rank):
         return self._evict(lambda shortfall: call(shortfall, **options), params)
 
 
+class OlderTransfers(transfers.Transfers):
+    def _queue_copy(self, call: Callable[..., Any], direction: str, *args: Any, **kwargs: Any) -> Any:
+        """A write used to start at once, which empties the queue that its targets are read from."""
+        with patch.object(self.controller, "start_writing") as start:
+            slots = super()._queue_copy(call, direction, *args, **kwargs)
+        if start.called:
+            self.controller.start_writing()
+        return slots
+
+    def pending(self) -> dict[str, int]:
+        """At first a pipeline called itself idle while its copies were in flight."""
+        pipeline = self.cache.buffer_pipeline
+        copying = pipeline is not None and (pipeline.ongoing_buffer_load_back or pipeline.ongoing_write_through)
+        return super().pending() | ({"staging": 1} if copying else {})
+
+
 def _new_batch(*arguments: Any) -> Any:
     *pools, algorithm = arguments
-    return ScheduleBatch.init_new(*pools, enable_overlap=False, spec_algorithm=algorithm)
+    batch = ScheduleBatch.init_new(*pools, enable_overlap=False, spec_algorithm=algorithm)
+    batch.sampling_info = _NO_PENALTIES
+    return batch
 
 
 def _prefetch(cache: Any, *arguments: Any, **options: Any) -> None:
@@ -108,6 +136,8 @@ def adapt() -> None:
         swa_branching_seqlen=None,
         finish_outside_step=lambda request, reason: setattr(request, "finished_reason", reason),
     )
+    masks = Derived(lambda batch: None if batch.mamba_track_mask is None else batch.mamba_track_mask.tolist())
+    lend(ScheduleBatch, mamba_prefill_track_mask_cpu=masks)
     lend(ReqKvInfo, get_evicted_seqlen=lambda kv, kind: kv.swa_evicted_seqlen)
     no_retries = SimpleNamespace(cancel=lambda name: None, pop_ready=lambda *waiting, **limits: [])
     lend(
@@ -129,7 +159,9 @@ def adapt() -> None:
     replace(
         Scheduler=OlderScheduler,
         Rank=OlderRank,
+        Transfers=OlderTransfers,
         ScheduleBatch=SimpleNamespace(init_new=_new_batch),
         start_prefetch=_prefetch,
+        floor_of=lambda kv: kv.get_evicted_seqlen(TYPES[SWA]),
         eviction_params=_eviction_params,
     )
