@@ -51,6 +51,10 @@ class Outcome(Struct):
     def worst(self) -> Failure | None:
         return min(self.new, key=_severity, default=None)
 
+    def main(self) -> Failure | None:
+        """What a case is about: its worst new failure, or else its worst and latest known one."""
+        return self.worst() or min(reversed(self.failures), key=_severity, default=None)
+
     def digest(self) -> int:
         """Of the behaviour, and of what failed."""
         return zlib.crc32(repr([self.behaviour, [failure.signature for failure in self.new]]).encode())

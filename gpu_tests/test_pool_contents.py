@@ -58,7 +58,7 @@ def round_trip(tokens, pool_tokens):
 
 
 def assert_clean(report):
-    assert not report.new, tell(report.new[0], report, ["--device", report.device])
+    assert not report.new, tell(report.new[0], report.version, str(report.new[0].path))
     assert report.steps
 
 

@@ -44,6 +44,7 @@ class Prefetch:
     start: int
     owed: int
     has_ended: bool = False
+    facts: frozenset[str] = frozenset()
 
 
 class StorageDuties:
@@ -98,7 +99,17 @@ class StorageDuties:
                     summary = (
                         f"request {name} hits {hit} tokens of {describe(prefetch.key)}; {prefetch.owed} are stored"
                     )
-                    yield Violation(CHECK, "not restored", summary)
+                    yield Violation(
+                        CHECK,
+                        "not restored",
+                        summary,
+                        facts=prefetch.facts,
+                        owed=Owed(prefetch.key, FULL, prefetch.owed),
+                    )
+            elif call.name == "insert_host" and _finds_only_device_full(call):
+                for prefetch in self.prefetches.values():
+                    if prefetch.key.cut(len(call.args["key"].units)) == call.args["key"]:
+                        prefetch.facts = frozenset(["fetched Full is already on the device"])
             elif call.name == "abort":
                 self.prefetches.pop(name, None)
         if step.operation == "wait":
@@ -125,6 +136,10 @@ class StorageDuties:
         self.believed_stored = [
             page for page in self.believed_stored if page.component != FULL or not page.stamps <= asked
         ]
+
+
+def _finds_only_device_full(insert: Call) -> bool:
+    return bool(insert.result["filled"] is None and insert.result["already_cached"] == insert.result["length"] > 0)
 
 
 def _host_writes(step: Step) -> Iterator[Write]:

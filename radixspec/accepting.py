@@ -52,7 +52,7 @@ def accept(options: Namespace, report: Report) -> None:
     after = KnownFile(FORMAT, (*before.findings, *findings), (*before.obligations, *obligations))
     write_whole(path, json.dumps(msgspec.to_builtins(after), indent=2, ensure_ascii=False) + "\n")
     report.findings, report.refutations = [], []
-    report.notes += [f"accepted {entry.id}" for entry in (*findings, *obligations)]
+    report.notes += [f"accepted {entry.id}" for entry in after.entries if entry not in before.entries]
     report.notes.append(f"commit {path.parent} with the change")
 
 

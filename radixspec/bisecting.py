@@ -24,7 +24,7 @@ def bisect(options: Namespace, report: Report) -> None:
     only_known = not any(outcome.new for outcome in outcomes.values())
     rows = []
     for release, outcome in outcomes.items():
-        failure = outcome.worst() or next(iter(outcome.failures * only_known), None)
+        failure = outcome.main() if only_known else outcome.worst()
         verdict = "skip" if outcome.skipped else "fail" if failure else "pass"
         why = f"{failure.violation.check}: {failure.violation.summary}" if failure else ""
         rows.append(

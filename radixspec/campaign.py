@@ -80,8 +80,8 @@ class Campaign:
     def replay(self, path: Path, case: Case) -> None:
         outcome = self._explained(case)
         self._count(outcome)
-        known = [failure for failure in outcome.failures if failure.known]
-        for failure in filter(None, [outcome.worst(), *known]):
+        main = outcome.main()
+        for failure in filter(None, [main, *(each for each in outcome.failures if each.known and each is not main)]):
             reason = self.known[failure.known].reason if failure.known else ""
             self.report.findings.append(Finding(failure, case, path, frames=outcome.frames, reason=reason))
 

@@ -31,7 +31,7 @@ from .session import base_of, campaign_on, head_of, start
 from .story import tell_config
 
 SHRINK_ATTEMPTS = 250
-_TREES = ({}, {"window": 4}, {"mamba": "no_buffer"}, {"window": 4, "mamba": "no_buffer"})
+_TREES: tuple[dict[str, Any], ...] = ({}, {"window": 4}, {"mamba": "no_buffer"}, {"window": 4, "mamba": "no_buffer"})
 _TRAFFIC_CASES, _TRAFFIC_DRAWS = 6, 90
 
 

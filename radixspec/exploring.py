@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Iterator
+from typing import Any
 
 from radixspec.differential import operations as ops
 from radixspec.differential.case import Case, make_case
@@ -15,8 +16,8 @@ from .report import Report
 from .session import campaign_on, head_of, start
 from .story import tell_config
 
-_TINY = {"full_pages": 7, "swa_pages": 7, "rows": 2, "states": 6, "checkpoint_level": 3}
-_SHAPES = (
+_TINY: dict[str, Any] = {"full_pages": 7, "swa_pages": 7, "rows": 2, "states": 6, "checkpoint_level": 3}
+_SHAPES: tuple[dict[str, Any], ...] = (
     {},
     {"window": 2},
     {"mamba": "no_buffer"},
@@ -63,7 +64,7 @@ def _search(campaign: Campaign, config: Config, depth: int, fail_fast: bool) -> 
 
 
 def explore(options: Namespace, report: Report) -> None:
-    configs = [Config(**_TINY | shape) for shape in _SHAPES]  # type: ignore[operator, arg-type]
+    configs = [Config(**_TINY | shape) for shape in _SHAPES]
     states = {}
     with start(options, head_of(options)) as target, campaign_on(target, report, options.out) as campaign:
         for config in configs:

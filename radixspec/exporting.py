@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib.util import find_spec
+from typing import Any
 
 from radixspec.differential import operations as ops
 from radixspec.differential.case import Case
@@ -30,6 +31,7 @@ from .session import base_of, describe_run, head_of, start
 from .story import tell_config
 
 MOST_KEYS = 6
+MOST_VICTIMS = 3
 
 
 @dataclass
@@ -49,36 +51,45 @@ class Search:
         name = re.sub(r"\W+", "_", violation.check)
         return render(config, cores, body, name, f"{tell_config(config)}. {about}", violation.check == "no-hang")
 
-    def _run(self, target: Target, bodies: list[list[str]], cores: list[str]) -> list[str | None]:
-        """What each body returns, as Python text; None if it raises, hangs or crashes."""
-        runs = (
-            target.invoke("probes.apart:run", probe="exported:run", inputs=[{"source": self.source(body, cores)}])
-            for body in bodies
-        )
-        return [seen.get("value") for (seen,) in runs]
+    def _run(self, target: Target, body: list[str], core: str) -> dict[str, Any]:
+        """As Python text, the `value` that the body returns or what it `raised`. A hang or a crash gives neither."""
+        inputs = [{"source": self.source(body, [core])}]
+        return dict(target.invoke("probes.apart:run", probe="exported:run", inputs=inputs)[0])
 
     def test(self) -> str | None:
+        core = self.cores[0]
         for setting in self._settings():
-            for claim in self._claims():
-                body = setting + claim
-                fails = self._run(self.target, [body], self.cores[:1]) == [None]
-                if fails and not (self.sound and self._run(self.sound, [body], self.cores[:1]) == [None]):
-                    return self.source(body, self.cores[:1])
+            if "value" not in (alone := self._run(self.target, setting, core)):
+                if self._is_the_fault(alone, setting):
+                    return self.source(setting, [core])
+                continue
+            for body in (setting + claim for claim in self._claims()):
+                if self._is_the_fault(self._run(self.target, body, core), body):
+                    return self.source(body, [core])
             if body := self._differing(setting):
                 return self.source(body, self.cores)
         return None
 
+    def _is_the_fault(self, seen: dict[str, Any], body: list[str]) -> bool:
+        if "value" in seen:
+            return False
+        if self.sound:
+            return "value" in self._run(self.sound, body, self.cores[0])
+        violation = self.failure.violation
+        if "raised" not in seen:
+            return violation.check in FATAL_CHECKS
+        asserted = body[-1].startswith("self.assert") and seen["raised"] == "AssertionError"
+        return asserted or violation.field.startswith(seen["raised"]) or body[-1].endswith("sanity_check()")
+
     def _differing(self, setting: list[str]) -> list[str]:
         """The first thing in which the target differs from the sound SGLang, or one core from the other."""
-        for question in self._questions():
+        for question in self._questions() if self.sound or len(self.cores) > 1 else ():
             body = [*setting, f"return {question}"]
-            (found,) = self._run(self.target, [body], self.cores[:1])
-            if len(self.cores) > 1 and [found] != self._run(self.target, [body], self.cores[1:]):
-                return body
-            if len(self.cores) == 1 and self.sound:
-                (expected,) = self._run(self.sound, [body], self.cores)
-                if expected not in (None, found):
-                    return [*setting, f"self.assertEqual({question}, {expected})"]
+            found = self._run(self.target, body, self.cores[0])
+            reference = (self.target, self.cores[1]) if len(self.cores) > 1 else (self.sound, self.cores[0])
+            expected = self._run(reference[0], body, reference[1]) if reference[0] else {}
+            if "value" in expected and expected != found:
+                return body if len(self.cores) > 1 else [*setting, f"self.assertEqual({question}, {expected['value']})"]
         return []
 
     def _keys(self) -> list[ops.Key]:
@@ -100,15 +111,20 @@ class Search:
     def _settings(self) -> Iterator[list[str]]:
         """The case, and then the case with what may bring a hidden fault to light."""
         taken = (self.case.ops + ops.ENDING)[: self.failure.step + 1]
-        readers = [
+        readers: list[ops.Op] = [
             ops.Admit(
                 (ops.Prompt(f"reader {number}", ops.Key((*key.tokens, 9), *key.namespace), ends_at_prefill=True),)
             )
             for number, key in enumerate(self._keys())
         ]
-        evictions = [ops.Evict(**{component: 1}) for component in self.case.config.settings().components]
+        config = self.case.config
+        components = sorted(config.settings().components, key=lambda name: name != config.drain_first)
+        evictions = [[ops.Evict(**{name: 1})] * count for name in components for count in range(1, MOST_VICTIMS + 1)]
+        drains: list[list[ops.Op]] = [*evictions, [ops.Drain()]]  # type: ignore[list-item]
         sequels: list[list[ops.Op]] = [[], [ops.Settle()], *([ops.Settle(), reader] for reader in readers)]
-        sequels += [[ops.Release(), eviction] for eviction in evictions] + [list(ops.ENDING)]
+        sequels += [[ops.Release(), *drain] for drain in drains]
+        if isinstance(taken[-1], ops.Drain):
+            taken, sequels = taken[:-1], drains
         for sequel in sequels:
             script = Script(self.case.config)
             yield [line for op in (*taken, *sequel) for line in script.statements(op)]
@@ -116,8 +132,6 @@ class Search:
     def _claims(self) -> Iterator[list[str]]:
         """Those that need no second SGLang to say what is right."""
         violation = self.failure.violation
-        if violation.check in ("no-exception", *FATAL_CHECKS) or self.sound:
-            yield []
         if violation.check == SANITY_CHECK:
             yield ["server.cache.sanity_check()"]
         if violation.check == "content" and not self.case.config.ring:
@@ -132,7 +146,9 @@ class Search:
             units = owed.key.units
             tokens = units if isinstance(units[0], int) else [units[0][0], *(unit[1] for unit in units)]  # type: ignore[index]
             key = ops.Key(tuple(tokens), *owed.key.namespace)  # type: ignore[arg-type]
-            if violation.check == "hits-kept":
+            if violation.field == "not restored":
+                yield [f"self.assertEqual(list(server.hits.values())[-1], {owed.length})"]
+            elif violation.check == "hits-kept":
                 found = f"found = server.match({key_arguments(key)})"
                 yield [found, f"self.assertEqual(found.device_prefix_len + found.host_hit_length, {owed.length})"]
             elif violation.check == "storage":
@@ -158,12 +174,12 @@ class Search:
         yield "[(r.kv.cache_protected_len, r.kv.get_evicted_seqlen('swa')) for r in server.running]"
         yield from ['server.cache.window_protected_size("swa")'] * bool(config.window)
         yield from ["server.announced()"] * config.kv_events + ["len(list(server.folder.iterdir()))"] * config.storage
-        yield from (f"len(server.match({key_arguments(key)}).window_host_hit_lengths)" for key in keys)
+        yield from (f"len(server.match({key_arguments(key)}).window_host_hit_lengths)" for key in [*keys, ops.Key(())])
 
 
 def _smallest(target: Target, case: Case) -> tuple[Case, Failure]:
     outcome: Outcome = target.perform(Run(case)).outcome
-    if (failure := outcome.worst() or next(iter(outcome.failures), None)) is None:
+    if (failure := outcome.main()) is None:
         raise CannotCheck(
             "the case passes on this SGLang, so no test of it would fail. Give --sglang one with the fault."
         )
@@ -175,7 +191,7 @@ def _smallest(target: Target, case: Case) -> tuple[Case, Failure]:
 def export(options: Namespace, report: Report) -> None:
     case, head = one_case(options), head_of(options)
     # The installed SGLang may be the one under test, or may be missing.
-    default = None if options.sglang and not options.python and find_spec("sglang") else RELEASES[-1]
+    default = None if options.sglang and find_spec("sglang") else RELEASES[-1]
     base = base_of(options, head) if options.base else locate(default, None)._replace(repository=None)
     with ExitStack() as running:
         target = running.enter_context(start(options, head))

@@ -138,7 +138,7 @@ def merged(shards: Sequence[Document]) -> Document:
         key = finding["id"] or (finding["kind"], finding["check"], finding["field"])
         findings.setdefault(key, finding | {"cases": 0})["cases"] += finding.get("cases", 0)
     failed = any(each["verdict"] == "fail" for each in shards)
-    document = {name: shards[0][name] for name in ("command", "sglang", "cores", "tiers", "seed")} | {
+    document: Document = {name: shards[0][name] for name in ("command", "sglang", "cores", "tiers", "seed")} | {
         "verdict": "fail" if failed else "error" if errors else "pass",
         "cases": sum(each["cases"] for each in shards),
         "steps": sum(each["steps"] for each in shards),

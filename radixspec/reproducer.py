@@ -26,7 +26,8 @@ _KERNELS = {
 
 def literal(value: Any) -> str:
     if isinstance(value, list | tuple):
-        return f"[{', '.join(map(literal, value))}]"
+        repeated = len(value) > 4 and len(set(value)) == 1
+        return f"[{literal(value[0])}] * {len(value)}" if repeated else f"[{', '.join(map(literal, value))}]"
     return json.dumps(value) if isinstance(value, str) and value.isascii() and '"' not in value else repr(value)
 
 

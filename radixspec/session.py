@@ -41,7 +41,7 @@ def start(
     options: Namespace, source: Source, traced: tuple[str, ...] = (), is_base: bool = False
 ) -> AbstractContextManager[Target]:
     known = load_known(*options.known, accepted=kept(source, repository.ACCEPTED))
-    folder, override = (path and str(path) for path in (source.folder, kept(source, repository.OVERRIDE)))
+    folder, override = (str(path) if path else None for path in (source.folder, kept(source, repository.OVERRIDE)))
     crate = None if is_base else _crate(options)
     scope = options.cores, options.device, options.tiers, options.jobs
     return started(Setup(folder, *scope, known, str(source.python), override, crate, traced))

@@ -6,7 +6,10 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from textwrap import indent
 from typing import NamedTuple
+
+import radixspec as radixspec_package
 
 INSTALLED = Path(importlib.util.find_spec("sglang").submodule_search_locations[0])
 
@@ -48,19 +51,36 @@ def scratch_sglang(folder, *edits):
     return copy
 
 
-def _edited(source, edit):
+def switched_sglang(folder, changes):
+    """One copy with every change in it, so that SGLang is imported once. The file `switch` names the one that is on."""
+    copy, switch = scratch_sglang(folder), folder / "switch"
+    switch.write_text("")
+    for name, edits in changes.items():
+        for edit in edits:
+            path = writable(copy, edit.file)
+            path.write_text(_edited(path.read_text(), edit, f"open({str(switch)!r}).read() == {name!r}"))
+    return copy, switch
+
+
+def _edited(source, edit, condition=None):
     scope = ast.parse(source)
     for name in edit.function.split("."):
         scope = next(node for node in ast.walk(scope) if getattr(node, "name", None) == name and hasattr(node, "body"))
     lines = source.splitlines(keepends=True)
     first = scope.body[0]
-    body = "".join(lines[first.lineno - 1 : scope.end_lineno])
+    margin, original = " " * first.col_offset, "".join(lines[first.lineno - 1 : scope.end_lineno])
     if edit.old:
-        assert edit.old in body, f"{edit.function} has no {edit.old!r}"
-        body = body.replace(edit.old, edit.new)
+        assert edit.old in original, f"{edit.function} has no {edit.old!r}"
+        body = original.replace(edit.old, edit.new)
     else:
-        body = "".join(" " * first.col_offset + line + "\n" for line in edit.new.splitlines()) + body
+        body = indent(edit.new + "\n", margin) + original
+    if condition:
+        body = f"{margin}if {condition}:\n{indent(body, ' ')}{margin}else:\n{indent(original, ' ')}"
     return "".join(lines[: first.lineno - 1]) + body + "".join(lines[scope.end_lineno :])
+
+
+def installed_cases():
+    return Path(radixspec_package.__file__).parent / "differential" / "cases"
 
 
 def radixspec(*arguments, cwd, **options):

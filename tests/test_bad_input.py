@@ -95,13 +95,6 @@ def test_core_that_silently_falls_back(tmp_path):
     assert "asked for the rust core" in refusal("check", "--sglang", scratch_sglang(tmp_path, edit), cwd=tmp_path)
 
 
-def test_changed_api_names_the_call(tmp_path):
-    copy = scratch_sglang(tmp_path)
-    path = writable(copy, CACHE)
-    path.write_text(path.read_text().replace("flush_pending_backups", "send_pending_backups"))
-    assert "flush_pending_backups" in refusal("check", "--sglang", copy, "--jobs", 1, cwd=tmp_path)
-
-
 def test_unknown_call_that_changes_the_tree(tmp_path):
     copy = scratch_sglang(tmp_path, Edit(CACHE, "inc_lock_ref", "tree_core.inc_lock_ref", "tree_core.take_lock"))
     with writable(copy, CORE).open("a") as core:

@@ -9,6 +9,7 @@ from random import Random
 import pytest
 from scratch import Edit, radixspec, report_of, scratch_sglang
 
+from radixspec.differential.known import load_known
 from radixspec.differential.messages import Setup
 from radixspec.differential.target import started
 from radixspec.models.capacity import FEWEST_SLOTS, Sizing, simulate
@@ -98,7 +99,7 @@ def test_forecast_agrees_with_both_cores_on_random_sizings():
     sizings += [random_sizing(rng) for _ in range(120)]
     expected = [simulate(sizing) for sizing in sizings]
     assert sum(found.lost_tokens > 0 for found in expected) > 10
-    with started(Setup(None, cores, "cpu", ("device",), 1, [])) as target:
+    with started(Setup(None, cores, "cpu", ("device",), 1, load_known())) as target:
         for core in cores:
             inputs = [asdict(sizing) | {"core": core} for sizing in sizings]
             seen = target.invoke("probes.apart:run", probe="capacity:serve", inputs=inputs)

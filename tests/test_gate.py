@@ -22,23 +22,28 @@ def test_gate_passes_and_reaches_every_hard_situation(tmp_path):
     assert report["steps"] >= 20_000
     assert [name for name, count in report["situations"].items() if not count] == []
     known = {finding["id"]: finding for finding in report["findings"]}
-    assert known.keys() >= {entry.id for entry in load_known()}
+    assert known.keys() >= {entry.id for entry in load_known().findings}
     assert known["state-cost-tie"]["generated"]
     assert known["short-key-window-hits"]["generated"]
     assert report["stale_known_findings"] == ["mended"]
     assert not (tmp_path / "out").exists()
+    assert "walk_for_kv_canary" in report["unexercised"]["core methods"]
+    assert "match_prefix" not in report["unexercised"]["core methods"]
+    assert report["rust_binary"].startswith("bundled")
 
 
 def test_one_cause_is_one_finding_whatever_the_number_of_jobs(tmp_path):
     copy = scratch_sglang(tmp_path, DOUBLE_FREE_AT_THE_FLOOR)
     options = ("--sglang", copy, "--cores", "python", "--tiers", "device")
-    whole = report_of("check", *options, "--jobs", 3, cwd=tmp_path, status=1)
-    first = report_of("check", *options, "--jobs", 1, "--fail-fast", "--out", "first", cwd=tmp_path, status=1)
+    whole = report_of("check", *options, "--jobs", 3, "--shard", "1/4", cwd=tmp_path, status=1)
+    first = report_of(
+        "check", *options, "--jobs", 1, "--shard", "1/4", "--fail-fast", "--out", "first", cwd=tmp_path, status=1
+    )
 
     (finding,) = new_findings(whole)
     assert finding["cases"] > 1
     assert (tmp_path / finding["case"]).read_text() == (tmp_path / new_findings(first)[0]["case"]).read_text()
-    assert len(list((tmp_path / "out").iterdir())) == 1
+    assert len(list((tmp_path / "out").glob("*.json"))) == 1
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])

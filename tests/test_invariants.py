@@ -14,7 +14,7 @@ from radixspec.differential import operations as ops
 from radixspec.differential.case import make_case
 from radixspec.differential.config import Config
 from radixspec.differential.known import load_known
-from radixspec.differential.lockstep import run_case
+from radixspec.differential.lockstep import Watch, run_case
 from radixspec.machine import CacheMachine
 
 HOST = Config(write_policy="write_through", kv_events=True)
@@ -99,9 +99,9 @@ def planted(owner, method, fault):
 )
 def test_invariant_catches_its_fault(check, config, operations, owner, method, fault):
     case = make_case(config, *operations)
-    assert run_case(case, ["python"]).failures == []
+    assert run_case(case, Watch(["python"])).failures == []
     with planted(owner, method, fault):
-        failures = run_case(case, ["python"]).failures
+        failures = run_case(case, Watch(["python"])).failures
     assert check in [failure.violation.check for failure in failures if failure.violation.kind == "contract"]
 
 
@@ -112,7 +112,7 @@ def test_known_finding_does_not_hide_the_same_symptom_from_another_cause():
         return original(core, key[:4], params)
 
     with planted(UnifiedTreeCore, "_match_prefix_helper", matching_one_page):
-        assert run_case(ring, ["python"], known=load_known()).worst().violation.field == "hit too short"
+        assert run_case(ring, Watch(["python"], known=load_known().findings)).worst().violation.field == "hit too short"
 
 
 QUICK = settings(CacheMachine.TestCase.settings, derandomize=True, max_examples=20, stateful_step_count=20)

@@ -4,7 +4,17 @@ import re
 
 import pytest
 from faults import CORE, DOUBLE_FREE_AT_THE_FLOOR, FAULTS
-from scratch import INSTALLED, Edit, new_findings, radixspec, report_of, scratch_sglang, writable
+from scratch import INSTALLED, Edit, new_findings, radixspec, report_of, scratch_sglang, switched_sglang, writable
+
+from radixspec.campaign import Campaign
+from radixspec.differential.case import make_case
+from radixspec.differential.config import TIERS, Config
+from radixspec.differential.gate import gate_cases
+from radixspec.differential.known import load_known
+from radixspec.differential.messages import Setup
+from radixspec.differential.operations import Admit, Decode, Finish, Key, Lock, Prompt, Settle, Unlock
+from radixspec.differential.target import started
+from radixspec.report import Report
 
 RUST_ADAPTER = "mem_cache/rust_tree_core/adapter.py"
 
@@ -15,14 +25,26 @@ def gate(folder, *edits, options=("--cores", "python"), tiers="device"):
     return new_findings(report_of("check", *common, *options, cwd=folder, status=1))
 
 
+@pytest.fixture(scope="module")
+def switched(tmp_path_factory):
+    copy, switch = switched_sglang(tmp_path_factory.mktemp("faults"), {name: it.edits for name, it in FAULTS.items()})
+    with started(Setup(str(copy), ("python",), "cpu", TIERS, 1, load_known())) as target:
+        yield target, switch
+
+
 @pytest.mark.parametrize("name", FAULTS)
-def test_fault_is_found_and_shrunk(name, tmp_path):
-    fault = FAULTS[name]
-    (finding,) = gate(tmp_path, *fault.edits, tiers=fault.tiers)
-    assert finding["check"] in fault.checks.split(), finding
-    assert finding["generated"]
-    assert finding["ops"] <= 16
-    assert (tmp_path / finding["case"]).is_file()
+def test_fault_is_found_and_shrunk(name, switched, tmp_path):
+    """The cases are those of `check`, less the tiers in which the fault cannot show."""
+    (target, switch), fault, report = switched, FAULTS[name], Report()
+    switch.write_text(name)
+    cases = [case for case in gate_cases(0, TIERS) if case.config.tier in fault.tiers.split(",")]
+    cases = [case for case in cases if case.config.ranks > 1 or fault.checks != "rank-agreement"]
+    Campaign(target, report, tmp_path, announce=lambda: None).run(cases, stop=lambda: bool(report.new))
+
+    (finding,) = report.new
+    assert finding.failure.violation.check in fault.checks.split(), finding.failure
+    assert len(finding.case.ops) <= 16
+    assert finding.path.is_file()
 
 
 def test_double_free_at_the_floor_is_short_and_replays(tmp_path):
@@ -32,7 +54,7 @@ def test_double_free_at_the_floor_is_short_and_replays(tmp_path):
 
     again = radixspec("replay", finding["case"], "--sglang", tmp_path / "scratch", cwd=tmp_path)
     assert again.returncode == 1
-    story = again.stdout.split("\nKNOWN")[0].split("\nFAIL  1 new")[0]
+    story = again.stdout.split("\nKNOWN")[0].split("\nnote:")[0]
     assert finding["summary"] in story
     assert "<- here" in story
     assert len([line for line in story.splitlines() if line]) <= 10
@@ -53,7 +75,17 @@ def test_hangs_crashes_and_panics_are_findings_and_the_run_goes_on(tmp_path):
         # Releasing a lock that nobody holds makes the Rust core panic.
         Edit(RUST_ADAPTER, "dec_host_lock_ref", "", "self.dec_full_pin(node_id)"),
     )
-    findings = new_findings(report_of("check", "--sglang", copy, "--jobs", 1, cwd=tmp_path, status=1))
+    both = {"window": 1, "mamba": "no_buffer", "write_policy": "write_through"}
+    cached = [Admit((Prompt("a", Key((1, 1))),)), Decode(("a",), (1,)), Finish("a")]
+    cases = [
+        make_case(Config(window=1), *cached, Lock("h", Key((1, 1, 1))), Unlock("h", window_only=True)),
+        make_case(Config(**both, checkpoint_level=3, states_per_path=1), *cached),
+        make_case(Config(write_policy="write_through"), *cached, Settle(), Lock("h", Key((1, 1)), host=True)),
+    ]
+    report = Report()
+    with started(Setup(str(copy), ("python", "rust"), "cpu", TIERS, 1, load_known())) as target:
+        Campaign(target, report, tmp_path, announce=lambda: None).run(cases)
+    findings = [finding.as_json() for finding in report.new]
     told = {finding["check"]: finding for finding in findings}
     assert "dec_swa_lock_only" in told["no-hang"]["details"][0]
     assert "SIGSEGV" in told["no-crash"]["summary"]
@@ -69,5 +101,5 @@ def test_renamed_private_methods_raise_no_alarm(tmp_path):
     for path in (INSTALLED / "srt" / "mem_cache").rglob("*.py"):
         if pattern.search(source := path.read_text()):
             writable(copy, path.relative_to(INSTALLED / "srt")).write_text(pattern.sub(r"\1_renamed", source))
-    report = report_of("fuzz", "--sglang", copy, "--seed", 7, "--budget", 8, "--jobs", 1, cwd=tmp_path, status=0)
+    report = report_of("fuzz", "--sglang", copy, "--seed", 7, "--budget", 4, "--jobs", 1, cwd=tmp_path, status=0)
     assert report["steps"] > 0

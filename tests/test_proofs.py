@@ -73,5 +73,5 @@ def test_fault_beyond_the_fuzzers_sizes_gets_a_case_that_replay_confirms(tmp_pat
     assert done.returncode == 1
     assert "sglang_swa_validator_equals_the_spec fails too" in done.stdout
     assert "reached:" not in done.stdout
-    (case,) = (tmp_path / "out").iterdir()
+    (case,) = (tmp_path / "out").glob("*.json")
     assert radixspec("replay", case, *options, cwd=tmp_path).returncode == 1

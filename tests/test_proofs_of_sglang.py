@@ -4,7 +4,7 @@ All changes are planted in one scratch copy, and a file says which is on, so tha
 """
 
 import pytest
-from scratch import Edit, scratch_sglang
+from scratch import Edit, new_findings, scratch_sglang
 
 from radixspec.campaign import Campaign
 from radixspec.differential.config import TIERS
@@ -53,10 +53,15 @@ FAULTS = {
     "double_free_below_the_floor": (insert_split,
         (*OVERLAP, "FreeDeviceKVFullOnly(", "(FreeDeviceKV if ON else FreeDeviceKVFullOnly)("),
         "sglang_insert_splits_any_span_as_the_spec_does cores_split_small_spans_as_the_spec_does"),
-    "long_overlap_leaks": (insert_split, (*OVERLAP, "elif dup_start", "elif not (ON and prefix_len > 500) and dup_start"),
+    "write_back_is_refused": (launches,
+        (HOOK, "handle_hicache", "", "if ON and server_args.hicache_write_policy == 'write_back': raise ValueError"),
+        "buffer_only_takes_every_policy"),
+    "long_overlap_leaks": (insert_split,
+        (*OVERLAP, "elif dup_start", "elif not (ON and prefix_len > 500) and dup_start"),
         "sglang_insert_splits_any_span_as_the_spec_does"),
     "cache_mode_rewritten": (launches,
-        (HOOK, "handle_hicache", "", "if ON: declare_resolution(server_args, 'x', hicache_write_policy='write_through')"),
+        (HOOK, "handle_hicache", "",
+         "if ON: declare_resolution(server_args, 'x', hicache_write_policy='write_through')"),
         "sglang_rewrites_no_other_policy"),
     "defaulted_mode_keeps_write_back": (launches,
         (HOOK, "validate_hicache_host_memory_mode", "", "if ON and not server_args.hicache_host_memory_mode: return"),
@@ -76,7 +81,8 @@ FAULTS = {
         (ASSEMBLER, "build_deepseek_v4_hicache_stack", "len(kvcache.stage_layer_ids)",
          "len(kvcache.compression_ratios if ON else kvcache.stage_layer_ids)"),
         "sglang_transfers_each_layer_of_a_stage_to_its_own_pool"),
-    "states_land_in_reverse": (stages, (ASSEMBLER, "_mamba_layer_mapping", "(info.layer_ids)", "(info.layer_ids[::1 - 2 * ON])"),
+    "states_land_in_reverse": (stages,
+        (ASSEMBLER, "_mamba_layer_mapping", "(info.layer_ids)", "(info.layer_ids[::1 - 2 * ON])"),
         "sglang_transfers_each_layer_of_a_stage_to_its_own_pool"),
     "layer_waits_by_its_global_id": (stages,
         ("mem_cache/deepseek_v4_memory_pool.py", "wait_layer_transfer", "", "layer_id += ON * self.start_layer"),
@@ -141,7 +147,7 @@ def test_fault_fails_its_obligations_as_one_finding(name, settle):
 
 
 def test_new_input_of_the_gate_is_named(settle):
-    (finding,) = settle("gate_reads_a_new_flag", gates).as_json()["findings"]
+    (finding,) = new_findings(settle("gate_reads_a_new_flag", gates).as_json())
     assert "memory.enable_lmcache" in finding["summary"]
 
 

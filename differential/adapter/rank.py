@@ -148,8 +148,8 @@ class Rank:
     def _note_eviction(self, call: Callable[[], Any], needed: dict[str, int], room: dict[str, int]) -> Any:
         asked = {component: count - room.get(component, 0) for component, count in needed.items()}
         with self.log.span("eviction", asked={name: count for name, count in asked.items() if count > 0}) as noted:
-            noted["evictable_before"] = self._evictable()
-            result = call()
+            before, result = self._evictable(), call()
+            noted["evictable_before"] = before
             noted["evicted"] = eviction_counts(result)
             noted["evictable"] = self._evictable()
         return result

@@ -126,7 +126,7 @@ def lock_view(
 
 def transfer_locks(stack: Stack, name: Names) -> list[LockView]:
     cache = stack.cache
-    receipts = [
+    receipts: list[Any] = [
         *(("a backup", *queued, DEVICE) for queued in cache.queued_backups.items()),
         *(("a backup", it.node_id, it.lock_params, DEVICE) for it in cache.ongoing_write_through.values()),
         *(("a load-back", it.node_id, it.lock_params, DEVICE) for it in cache.ongoing_load_back.values()),

@@ -150,7 +150,7 @@ def buffer_only_takes_every_policy(rows: Sequence[Row]) -> Evidence:
             yield Counterexample(row.inputs, "refused", (f"refused: {row.seen['refusal']}",))
 
     staged = (row for row in rows if row.inputs["mode"] == "buffer_only")
-    return enumerated((row for row in staged if Launch(**row.inputs | {"policy": "write_through"}) in starts), judge)
+    return enumerated((row for row in staged if Launch(**row.inputs)._replace(policy="write_through") in starts), judge)
 
 
 def sglang_resolves_launches_as_the_spec_does(rows: Sequence[Row]) -> Evidence:

@@ -19,6 +19,7 @@ from sglang.srt.mem_cache.cpp_utils import native_hash
 from sglang.srt.mem_cache.hybrid_cache import hybrid_cache_controller
 from sglang.srt.runtime_context import publish
 from sglang.srt.server_args import ServerArgs
+from sglang.srt.utils import poll_timer
 
 from radixspec.differential.adapter import build, deployment, forward, standins  # noqa: F401
 from radixspec.differential.adapter.probes import launches, servers  # noqa: F401
@@ -151,7 +152,7 @@ def _groups() -> list[tuple[Any, str, Any]]:
 
 def _timing() -> list[tuple[Any, str, Any]]:
     clock = SimpleNamespace(**vars(time) | dict.fromkeys(("monotonic", "perf_counter"), lambda: standins.Clock.now))
-    timed = (cache_controller, hybrid_cache_controller, unified_radix_cache, standins.poll_timer)
+    timed = (cache_controller, hybrid_cache_controller, unified_radix_cache, poll_timer)
     threads = SimpleNamespace(**vars(threading) | {"Thread": _UnstartedThread})
     unpinned = [] if torch.cuda.is_available() else [(torch, "tensor", partial(_unpinned, torch.tensor))]
     return [

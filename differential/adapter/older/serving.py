@@ -85,9 +85,9 @@ class OlderScheduler(scheduler.Scheduler):
 
 
 class OlderRank(rank.Rank):
-    def _evict_for_alloc(self, call: Callable[..., Any], params: Any, **options: Any) -> Any:
-        """It is given the shortfall, and not yet the demand."""
-        return self._evict(lambda shortfall: call(shortfall, **options), params)
+    def _evict_for_alloc(self, call: Callable[..., Any], demand: Any, **options: Any) -> Any:
+        """These releases pass the shortfall, and not what is needed in all."""
+        return self._evict(lambda shortfall: call(shortfall, **options), demand)
 
 
 class OlderTransfers(transfers.Transfers):

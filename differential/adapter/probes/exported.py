@@ -13,4 +13,4 @@ def run(source: str) -> dict[str, Any]:
     try:
         return {"value": repr(getattr(kind(name), name)())}
     except Exception as error:
-        return {"raised": repr(error)}
+        return {"raised": type(error).__name__}

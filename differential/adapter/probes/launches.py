@@ -50,7 +50,7 @@ def resolve(**fields: Any) -> dict[str, Any]:
         device="cuda",
         enable_hierarchical_cache=launch.hicache,
         disaggregation_decode_enable_radix_cache=launch.decode_radix,
-        disaggregation_decode_host_receive_threshold=0.5 if launch.host_receive else 1.0,
+        **({"disaggregation_decode_host_receive_threshold": 0.5} if launch.host_receive else {}),
         optimistic_prefill_attempts=2 * launch.optimistic_prefill,
         **{argument: fields[name] for name, argument in _ARGUMENTS.items() if fields[name] not in ("unset", "none")},
     )
