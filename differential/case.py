@@ -12,7 +12,7 @@ from .operations import Op
 
 FORMAT: Literal[1] = 1
 MAX_OPERATIONS = 100_000
-MOST_OPERATIONS_SEEN_SINGLY = 400
+MOST_OPERATIONS_SEEN_SINGLY = 120
 _LOOKS_AT_A_LONG_CASE = 4
 
 
@@ -30,6 +30,12 @@ def make_case(config: Config, *ops: Op) -> Case:
 def spacing_for(case: Case) -> int:
     """Reading the state costs as much as the tree is large, so a long case gets a fixed number of looks."""
     return 1 if len(case.ops) <= MOST_OPERATIONS_SEEN_SINGLY else len(case.ops) // _LOOKS_AT_A_LONG_CASE
+
+
+def weight_of(case: Case) -> int:
+    """Roughly how many ordinary cases it costs."""
+    config = case.config
+    return 1 + (len(case.ops) // MOST_OPERATIONS_SEEN_SINGLY) ** 2 + config.full_pages * config.page // 1000
 
 
 def load_case(path: Path) -> Case:

@@ -29,6 +29,7 @@ class Config(Record, frozen=True):
     ring: bool = False
     mamba: Literal["no_buffer", "extra_buffer"] | None = None
     eagle: bool = False
+    sessions: bool = False
     policy: Policy = "lru"
     policy_threshold: Annotated[int, Meta(ge=0, le=MAX_POOL_TOKENS)] = 2
 
@@ -51,9 +52,11 @@ class Config(Record, frozen=True):
     write_policy: WritePolicy | None = None
     host_ratio: Annotated[float, Meta(ge=0.1, le=16)] = 2.0
     load_back_threshold: Small = 1
+    host_only_states: bool = False
     kv_events: bool = False
     storage: bool = False
     buffer_only: bool = False
+    prefix_keys: bool = False
     prefetch_policy: Literal["wait_complete", "best_effort", "timeout"] = "wait_complete"
     ranks: Literal[1, 2] = 1
 
@@ -79,6 +82,11 @@ class Config(Record, frozen=True):
             "eagle keys are not used with mamba": self.eagle and self.mamba,
             "ring needs a window, no mamba, and a page that is a multiple of 4": self.ring
             and (not self.window or self.mamba or self.page % RING_COMPRESSION),
+            "sessions take neither joint_lru nor state_cost": self.sessions
+            and self.policy in ("joint_lru", "state_cost"),
+            "host_only_states needs mamba and a host cache": self.host_only_states
+            and not (self.mamba and self.write_policy and not self.buffer_only),
+            "prefix_keys needs storage": self.prefix_keys and not self.storage,
             "ring has one pool shape": self.ring
             and (self.attention, self.dtype, self.heads, self.first_layer, self.io_backend, self.host_layout)
             != ("mha", "bfloat16", 1, 0, "direct", "page_first_direct"),
@@ -102,6 +110,11 @@ class Config(Record, frozen=True):
     def tier(self) -> str:
         """The lowest tier in use."""
         return "storage" if self.storage else "host" if self.write_policy else "device"
+
+    @property
+    def is_modelled(self) -> bool:
+        """Whether the spec describes this tree. If not, contracts and parity judge it."""
+        return not (self.sessions or self.host_only_states)
 
     @property
     def hashes_pages(self) -> bool:
@@ -144,7 +157,9 @@ class Config(Record, frozen=True):
         }
         if self.storage:
             flags["hicache_storage_backend"] = "file"
-            flags["hicache_storage_backend_extra_config"] = json.dumps({"prefetch_threshold": 1})
+            flags["hicache_storage_backend_extra_config"] = json.dumps(
+                {"prefetch_threshold": 1, "hicache_storage_pass_prefix_keys": self.prefix_keys}
+            )
             flags["hicache_storage_prefetch_policy"] = self.prefetch_policy
         return flags
 
@@ -170,6 +185,7 @@ class Config(Record, frozen=True):
             self.settings(),
             bigram=self.eagle,
             tracks_states=self.mamba == "extra_buffer",
+            keeps_previous_state=self.two_track_slots,
             state_per_chunk=self.checkpoint_level >= 3 or bool(self.window),
             decode_unlocks_state=self.decode_unlocks_state,
             window_interval=self.window_interval,

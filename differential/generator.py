@@ -53,6 +53,7 @@ def draw_config(rng: Random, tiers: tuple[str, ...] = TIERS) -> Config:
         }
         if options["mamba"] == "extra_buffer":
             options |= {"track_interval": rng.choice([1, 1, 2 * page]), "two_track_slots": chance(0.5)}
+    options["sessions"] = options["policy"] not in ("joint_lru", "state_cost") and chance(0.08)
     tier = rng.choice([tier for tier in ("device",) * 4 + ("host",) * 3 + ("storage",) * 2 if tier in tiers])
     if tier != "device":
         options |= _draw_lower_tiers(rng, tier, options)
@@ -73,7 +74,11 @@ def _draw_lower_tiers(rng: Random, tier: str, device: dict[str, Any]) -> dict[st
             "host_ratio": rng.choice([0.8, 1.0, 2.0, 3.0]),
             "prefetch_policy": rng.choice(["wait_complete", "wait_complete", "best_effort", "timeout"]),
             "buffer_only": options["write_policy"] != "write_back" and not device["ring"] and rng.random() < 0.6,
+            "prefix_keys": rng.random() < 0.3,
+            "ranks": rng.choice([1] * 4 + [2]),
         }
+    if device.get("mamba") and not options.get("buffer_only"):
+        options["host_only_states"] = rng.random() < 0.15
     return options
 
 

@@ -58,10 +58,11 @@ class Examiner:
         )
         self.judge = Judge(config.serving(), config.kv_events, duties, PREDATES_SPEC, every_step)
         self.shadow = Shadow(config.settings())
-        self.follows_spec = not PREDATES_SPEC
+        self.follows_spec = config.is_modelled and not PREDATES_SPEC
 
     def examine(self, seen: Observation, operation: str) -> tuple[list[Violation], set[str]]:
         step, violations = self.judge.judge(seen, operation)
+        violations = [each for each in violations if each.kind != "spec" or not PREDATES_SPEC]
         reached = set(situations(step))
         if self.follows_spec:
             mismatch = self.shadow.follow(step)
@@ -144,7 +145,11 @@ class Lockstep:
             for core, each in by_core.items():
                 self.outcome.behaviour.setdefault(core, []).append(digests(each))
         if self.watch.explain:
-            spec = None if spec_had_stopped or PREDATES_SPEC else self.subjects[0].examiners[0].shadow.snapshot()
+            spec = (
+                None
+                if spec_had_stopped or PREDATES_SPEC or not self.config.is_modelled
+                else self.subjects[0].examiners[0].shadow.snapshot()
+            )
             self.outcome.frames.append(frame(by_core, spec))
 
     def _examine(
@@ -191,7 +196,7 @@ class Lockstep:
 
 def _decisions(seen: Observation) -> Observation:
     """A rank's step without what only its own timing decides."""
-    timing = ("landed", "storage_work", "storage_failure", "page_lost")
+    timing = ("landed", "storage_work", "storage_failure", "page_lost", "key_chain")
     return replace(seen, calls=[call for call in seen.calls if call.name not in timing])
 
 
@@ -199,7 +204,12 @@ def _decisions(seen: Observation) -> Observation:
 def lockstep(config: Config, watch: Watch) -> Iterator[Lockstep]:
     with deployed(config, watch.device) as start:
         runner = Lockstep(config, watch)
-        for core in watch.cores:
+        cores = [core for core in watch.cores if core == "python" or not config.sessions]
+        if not cores:
+            raise NotOffered("sessions in its Rust core")
+        if len(cores) < len(watch.cores):
+            runner.outcome.situations["parity skipped, since sessions are Python-only"] = 1
+        for core in cores:
             runner.start(core, start)
         yield runner
 

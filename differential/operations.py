@@ -38,6 +38,7 @@ class Prompt(Record, frozen=True):
     priority: Annotated[int, Meta(ge=-1000, le=1000)] = 0
     first_output: Token = 1
     ends_at_prefill: bool = False
+    session: Name | None = None
 
 
 class Operation(Record, frozen=True, tag_field="op"):
@@ -67,6 +68,11 @@ class Decode(Operation, frozen=True, tag="decode"):
 
 class Finish(Operation, frozen=True, tag="finish"):
     request: Name
+    past_stop: Annotated[tuple[Token, ...], Meta(max_length=64)] = ()  # accepted draft tokens after the stop token
+
+
+class Close(Operation, frozen=True, tag="close"):
+    session: Name
 
 
 class Abort(Operation, frozen=True, tag="abort"):
@@ -157,7 +163,7 @@ class Drain(Operation, frozen=True, tag="drain"):
 
 
 Op = (
-    Admit | Arrive | Decode | Finish | Abort | Retract | Match | Lock | Unlock | Evict | Flush
+    Admit | Arrive | Decode | Finish | Close | Abort | Retract | Match | Lock | Unlock | Evict | Flush
     | EvictHost | Land | Poll | Work | Settle | Wait | FailStorage | LosePage | Release | Drain
 )  # fmt: skip
 ENDING: tuple[Op, ...] = (Release(), Drain())

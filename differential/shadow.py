@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -77,13 +78,12 @@ class Shadow:
 
     def snapshot(self) -> Snapshot:
         tree, state = self.tree, Snapshot()
-        full_locks = [
-            node for hold in tree.holds if (hold.tier, hold.component) == (DEVICE, FULL) for node in hold.nodes()
-        ]
+        holds = (hold for hold in tree.holds if (hold.tier, hold.component) == (DEVICE, FULL))
+        full_locks = Counter(node for hold in holds for node in hold.nodes())
         nodes = list(tree.nodes())
         for node in nodes:
             slots = {(tier, name): own for tier in (DEVICE, HOST) for name, own in node.slots(tier).items()}
-            state.nodes[node.prefix()] = NodeView(len(node.units), slots, full_locks.count(node))
+            state.nodes[node.prefix()] = NodeView(len(node.units), slots, full_locks[node])
         for component in self.settings.components:
             protected = sum(len(node.device.get(component, ())) for node in tree.held(DEVICE, component))
             state.sizes[component] = (sum(len(node.device.get(component, ())) for node in nodes) - protected, protected)

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import structs
 
 from . import operations as ops
-from .case import Case
+from .case import Case, weight_of
 from .config import Config, Record
 
 # Given a case: the step at which it shows the failure, or None.
@@ -16,15 +16,17 @@ MAX_ATTEMPTS = 600  # a count and not a time, so that the result is the same on 
 
 def shrink(case: Case, probe: Probe, attempts: int = MAX_ATTEMPTS) -> Case:
     tried: set[Case] = set()
+    spent = 0
 
     def improve(candidates: Callable[[Case], Iterator[Case]]) -> bool:
         """Take each candidate that still fails, and go on from the same place in the list."""
-        nonlocal case
+        nonlocal case, spent
         position, improved = 0, False
         options = list(candidates(case))
-        while position < len(options) and len(tried) < attempts:
+        while position < len(options) and spent < attempts:
             option = options[position]
             step = None if option in tried else probe(option)
+            spent += 0 if option in tried else weight_of(option)
             tried.add(option)
             if step is None:
                 position += 1
@@ -50,9 +52,10 @@ def _without_operations(case: Case, size: int) -> Iterator[Case]:
 
 def _simpler_configs(case: Case) -> Iterator[Case]:
     config, default = case.config, Config()
-    lower_tiers = ("write_policy", "storage", "buffer_only", "ranks")
-    groups = [lower_tiers, lower_tiers[1:3], ("window", "ring"), *((name,) for name in Config.__struct_fields__)]
+    lower_tiers = ("write_policy", "storage", "buffer_only", "prefix_keys", "ranks", "host_only_states")
+    groups = [lower_tiers, lower_tiers[1:4], ("window", "ring"), *((name,) for name in Config.__struct_fields__)]
     changes: list[dict[str, Any]] = [{name: getattr(default, name) for name in group} for group in groups]
+    changes += [{name: getattr(config, name) // 2 for name in ("full_pages", "swa_pages")}] * (config.full_pages > 64)
     changes += [{"page": config.page // 2 or 1}, {"window": config.window and max(config.window - 1, 1)}]
     for change in changes:
         try:

@@ -22,7 +22,7 @@ from radixspec.invariants.violation import Violation
 
 from . import tracing
 from .adapter import environment, usage
-from .case import MOST_OPERATIONS_SEEN_SINGLY, Case, spacing_for
+from .case import MOST_OPERATIONS_SEEN_SINGLY, Case, spacing_for, weight_of
 from .errors import CannotCheck
 from .gate import gate_cases, numbered_case
 from .lockstep import Watch, run_case
@@ -115,9 +115,9 @@ class Performer:
         return Shrunk(shrink(task.case, partial(_probe, self.run, task)))
 
     def run(self, task: Run, cores: tuple[str, ...]) -> Outcome:
-        setup, config = self.setup, task.case.config
-        # Large pools take long to read, and CUDA compiles kernels on first use.
-        limit = self.step_seconds + config.full_pages * config.page / 200 + 120 * (setup.device != "cpu")
+        setup = self.setup
+        # Large trees take long to read, and CUDA compiles kernels on first use.
+        limit = self.step_seconds * weight_of(task.case) + 120 * (setup.device != "cpu")
 
         def starting(step: int, core: str) -> None:
             self.progress[:2] = step, setup.cores.index(core)

@@ -10,6 +10,8 @@ from radixspec.models.tree import Namespace
 from . import operations as ops
 from .config import Config
 
+SESSIONS = ("s1", "s2")
+
 
 @dataclass
 class Workload:
@@ -35,6 +37,8 @@ class Workload:
             weights |= {self.land: 2, self.poll: 2, self.settle: 2, self.evict_host: 1.2, self.demote_and_return: 3}
         if config.storage:
             weights |= {self.work: 2, self.wait: 0.3, self.break_storage: 0.7, self.store_and_return: 8}
+        if config.sessions:
+            weights[self.close] = 1.5
         self.moves = list(weights)
         self.weights = [
             weight * rng.choice([1, 2] if move == self.admit else [0, 0.5, 1, 1, 2]) for move, weight in weights.items()
@@ -91,7 +95,9 @@ class Workload:
         self.names += 1
         priority = self.rng.randint(-1, 2) if self.config.policy == "priority" else 0
         ends = self.rng.random() < 0.35 if ends is None else ends
-        return ops.Prompt(f"r{self.names}", key or self._key(), priority, self.rng.randint(1, self.alphabet), ends)
+        session = self.rng.choice([None, *SESSIONS]) if self.config.sessions else None
+        first_output = self.rng.randint(1, self.alphabet)
+        return ops.Prompt(f"r{self.names}", key or self._key(), priority, first_output, ends, session)
 
     def _queue(self, prompt: ops.Prompt, matched: bool = False) -> None:
         self.waiting[prompt.request] = prompt
@@ -167,7 +173,11 @@ class Workload:
         if self.running:
             name = self.rng.choice(list(self.running))
             self.texts.append(self.running.pop(name))
-            self.script.append(ops.Finish(name))
+            drafts = self._tokens(self.rng.randint(1, 4)) if self.rng.random() < 0.15 else ()
+            self.script.append(ops.Finish(name, drafts))
+
+    def close(self) -> None:
+        self.script.append(ops.Close(self.rng.choice(SESSIONS)))
 
     def abort(self) -> None:
         if names := [*self.running, *self.waiting]:
@@ -270,13 +280,15 @@ class Workload:
     def store_and_return(self) -> None:
         """Leave prefixes in storage alone, then take a prefetch some way or all the way."""
         rng = self.rng
+        if self.config.ranks > 1 and rng.random() < 0.4:
+            self.script.append(ops.FailStorage("write", rng.randrange(2), rng.choice([0, 1])))
         self._leave_device(thoroughly=rng.random() < 0.7)
         self.settle()
         if not self.config.buffer_only:
             component: Any = rng.choice(["full", "full", *self.config.settings().components])
             host_tokens = math.ceil(self.config.full_pages * self.config.page * self.config.host_ratio)
             self.script.append(ops.EvictHost(component, rng.choice([host_tokens, host_tokens, self._amount()])))
-        if rng.random() < 0.2:
+        if rng.random() < 0.2 * self.config.ranks:
             self.break_storage()
         prompt = self._prompt(self._follow_up())
         self._queue(prompt)

@@ -40,14 +40,13 @@ def _compare(
         lanes = content if isinstance(content, tuple) else (content,) * len(view.lanes)
         lane = next((index for index, value in enumerate(lanes) if value != stamp), 0)
         where = f"{view.lanes[lane]}, {pool_label(pool)} slot {slot}"
+        place = f"position {position}" if end else "the start"
         verb = f"request {reader} reads" if reader else "the cache holds"
         yield Violation(
             CHECK,
             f"{pool_label(pool)} {'read' if reader else 'held'}",
             f"{verb} the wrong {pool_label(pool)} bytes",
-            (
-                f"{f'position {position}' if end else 'the start'} of {describe(prefix)} ({where}) holds {_whose(step, lanes[lane])}",
-            ),
+            (f"{place} of {describe(prefix)} ({where}) holds {_whose(step, lanes[lane])}",),
         )
 
 

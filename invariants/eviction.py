@@ -16,6 +16,12 @@ _FREE_ON_DEVICE = ("next_victim", "evict_leaf", "finish_inner", "demote", "drop_
 def check(step: Step) -> Iterator[Violation]:
     for eviction in step.named("eviction"):
         yield from _judge(eviction)
+    for room, lengths in step.rooms:
+        page = step.serving.tree.page
+        needed, free = page * sum(length % page == 0 for length in lengths), room.result["free"]
+        if room.result["fits"] != all(count >= needed for count in free.values()):
+            verb = "goes on" if room.result["fits"] else "retracts a request"
+            yield Violation(CHECK, "decode room", f"a decode step that needs {needed} slots {verb}, with {free} free")
     for eviction in step.named("host_eviction"):
         component, count = eviction.args["component"], eviction.args["count"]
         inner = [call for call in eviction.inner if call.name == "evict_host"]

@@ -32,6 +32,7 @@ class Step:
     writers: dict[int, tuple[Prefix, int]]  # by stamp: the text and the position that it was computed for
     checkpoints: list[Checkpoint] = field(default_factory=list)
     lookups: list[tuple[Call, Prefix]] = field(default_factory=list)  # each with the key that it should use
+    rooms: list[tuple[Call, list[int]]] = field(default_factory=list)  # each with its requests' lengths
     operation: str = ""
 
     @property
@@ -60,9 +61,11 @@ class History:
         for call in step.calls:
             if "request" in call.args:
                 self._follow(call, step)
+            elif call.name == "decode_room":
+                step.rooms.append((call, [self.requests[name].computed for name in call.args["requests"]]))
             elif call.name == "decode":
                 for name in call.args["requests"]:
-                    requests.start_decode_step(self.serving, self.requests[name])
+                    requests.start_decode_step(self.serving, self.requests[name], call.args["draft"])
         return step
 
     def _follow(self, call: Call, step: Step) -> None:
@@ -81,6 +84,7 @@ class History:
                 # Storage can show a longer branch than the tree did.
                 request.swa_branch = call.result.get("storage_branch", request.swa_branch)
             case "forward":
+                request.tracked_before = request.tracked if args["tracked"] else request.tracked_before
                 request.computed, request.tracked = args["end"], args["tracked"] or request.tracked
                 request.tokens += args["output"]
                 text = request.text(self.serving)
@@ -88,6 +92,8 @@ class History:
                 self.writers.update((own[at], (text, at)) for at in range(args["start"], args["end"]))
             case "checkpoint":
                 held = SWA in request.locked
+                if args["stop"]:
+                    requests.stop_at(self.serving, request, args["stop"])
                 # A checkpoint is optional: it is skipped when no slot can be had for the state.
                 had_slot = args["finished"] or call.result["states_left"] or any(c.name == "insert" for c in call.inner)
                 expected = requests.checkpoint(self.serving, request, args["finished"], bool(had_slot))

@@ -78,6 +78,7 @@ class Snapshot:
     mapping: list[int] = field(default_factory=list)  # Full slot to SWA slot
     pending: dict[str, int] = field(default_factory=dict)  # transfers under way, by kind
     stored: dict[str, StoredPage] = field(default_factory=dict)
+    tallies: dict[str, Any] = field(default_factory=dict)  # the core's own summaries, read now and then
     misplaced: list[Prefix] = field(default_factory=list)  # nodes that their own key does not reach
 
     def path(self, key: Prefix) -> list[tuple[int, NodeView]]:

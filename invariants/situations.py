@@ -7,6 +7,7 @@ from radixspec.models.tree import DEVICE, FULL, HOST, MAMBA, SWA
 from .history import Step
 from .hits import fell_short
 from .observation import Call, NodeView, flatten
+from .transfers import host_fell_short
 
 
 def _inside(call: Call, name: str) -> list[Call]:
@@ -39,9 +40,15 @@ _IN_CALLS: dict[str, dict[str, Callable[[Call], object]]] = {
         "load-back refused": lambda call: _inside(call, "plan_load") and not _inside(call, "commit_load"),
         "staged prefetch consumed": lambda call: _inside(call, "insert"),
     },
-    "checkpoint": {"no slot for a state": lambda call: call.result["states_left"] == 0 and not call.inner},
+    "checkpoint": {
+        "no slot for a state": lambda call: call.result["states_left"] == 0 and not call.inner,
+        "finish past the stop token": lambda call: call.args["stop"],
+    },
+    "close_session": {"session closed": bool},
+    "key_chain": {"prefix keys sent": bool},
     "retract": {"request retracted": bool},
     "commit_load": {"load-back": bool, "load-back of a state": lambda call: MAMBA in call.args["slots"]},
+    "evict_host": {"host pool ran out": host_fell_short},
     "queue_demotion": {"write-back": bool},
     "drop_subtree": {
         "no host room for a victim": bool,

@@ -43,6 +43,7 @@ class Prefetch:
     key: Prefix
     start: int
     owed: int
+    full_end: int  # where the stored Full KV ends, with or without a window or a state
     has_ended: bool = False
     facts: frozenset[str] = frozenset()
 
@@ -57,6 +58,7 @@ class StorageDuties:
     def check(self, step: Step) -> Iterator[Violation]:
         yield from self._backups_are_stored(step)
         yield from self._prefetches_restore(step)
+        yield from _key_chains_start_at_the_root(step)
 
     def _backups_are_stored(self, step: Step) -> Iterator[Violation]:
         settings = step.serving.tree
@@ -106,6 +108,8 @@ class StorageDuties:
                         facts=prefetch.facts,
                         owed=Owed(prefetch.key, FULL, prefetch.owed),
                     )
+                elif call.result["admitted"] and prefetch.has_ended:
+                    yield from _window_gap_is_mended(step, call, prefetch)
             elif call.name == "insert_host" and _finds_only_device_full(call):
                 for prefetch in self.prefetches.values():
                     if prefetch.key.cut(len(call.args["key"].units)) == call.args["key"]:
@@ -125,9 +129,9 @@ class StorageDuties:
         stored = stored_positions(list(step.after.stored.values()), key, settings.page)
         cached = cached_positions(step.after, key.cut(start), (DEVICE, HOST))
         held = {name: cached[name] | {at for at in stored[name] if at >= start} for name in stored}
-        self.prefetches.setdefault(
-            call.args["request"], Prefetch(key, start, usable_length(held, settings, len(key.units)))
-        )
+        owed, limit = usable_length(held, settings, len(key.units)), len(key.units)
+        full_end = next((position for position in range(limit) if position not in held[FULL]), limit)
+        self.prefetches.setdefault(call.args["request"], Prefetch(key, start, owed, full_end))
 
     def _end(self, prefetch: Prefetch) -> None:
         """Its query has shown which Full pages are gone, so the next backup must write them again."""
@@ -136,6 +140,29 @@ class StorageDuties:
         self.believed_stored = [
             page for page in self.believed_stored if page.component != FULL or not page.stamps <= asked
         ]
+
+
+def _window_gap_is_mended(step: Step, admission: Call, prefetch: Prefetch) -> Iterator[Violation]:
+    """Under buffer_only, a request stops where stored Full KV lacks a window, so that the next one finds it."""
+    settings, hit = step.serving.tree, admission.result["hit"]
+    lacks_window = settings.buffer_only and settings.window and not settings.state_grid and prefetch.full_end > hit
+    if lacks_window and admission.result["storage_branch"] is None:
+        summary = f"storage has Full KV without a window up to {prefetch.full_end}, and the request will not store one"
+        yield Violation(CHECK, "window gap", summary, kind="spec")
+
+
+def _key_chains_start_at_the_root(step: Step) -> Iterator[Violation]:
+    """With prefix keys, a backend is told every page's hash from the first on. A stored page shows where it belongs."""
+    for call in step.named("key_chain"):
+        for number, digest in enumerate(call.args["before"] + call.args["own"]):
+            pages = (page for name, page in step.after.stored.items() if page.component and name.startswith(digest))
+            places = {step.writers[stamp][1] for page in pages for stamp in page.stamps if stamp in step.writers}
+            if wrong := {place // step.serving.tree.page for place in places} - {number}:
+                summary = f"the prefix keys put page {min(wrong)} of a prefix in place {number}"
+                is_short = min(wrong) > number >= len(call.args["before"])
+                facts = frozenset(["the keys stop above the node that the query starts at"] if is_short else [])
+                yield Violation(CHECK, f"prefix keys of a {call.args['access']}", summary, facts=facts)
+                return
 
 
 def _finds_only_device_full(insert: Call) -> bool:

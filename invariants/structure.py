@@ -1,9 +1,9 @@
 """tree-structure: the tree is well formed. sanity-check: SGLang's own check agrees."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from radixspec.models.tree import DEVICE, FULL, HOST, MAMBA, Prefix
+from radixspec.models.tree import DEVICE, FULL, HOST, MAMBA, SWA, Prefix
 
 from .history import Step
 from .observation import NodeView, describe
@@ -19,6 +19,11 @@ def check(step: Step) -> Iterator[Violation]:
         if problem := _problem(step, prefix, node):
             yield Violation(CHECK, problem, f"node {describe(prefix)} {problem}")
             break
+    expected = _tallies(step) if step.after.tallies else {}
+    for name, tally in step.after.tallies.items():
+        if tally != expected[name]:
+            details = (f"it gives {tally}, and the nodes hold {expected[name]}"[:160],)
+            yield Violation(CHECK, name, f"{name} does not agree with the tree", details)
     if complaint := step.seen.complaint:
         lines = complaint.splitlines()
         # One entry per kind of complaint, so that a known one cannot hide another.
@@ -27,6 +32,30 @@ def check(step: Step) -> Iterator[Violation]:
         }
         for kind, line in kinds.items():
             yield Violation("sanity-check", kind, f"SGLang's sanity_check fails: {line}")
+
+
+def _tallies(step: Step) -> dict[str, object]:
+    nodes = step.after.nodes
+
+    def slots(component: str) -> list[int]:
+        return sorted(slot for node in nodes.values() for slot in node.slots.get((DEVICE, component), ()))
+
+    def placed(chosen: Callable[[NodeView], bool]) -> list[tuple[int, int]]:
+        return sorted(
+            (slot, position)
+            for prefix, node in nodes.items()
+            if chosen(node)
+            for position, slot in enumerate(node.slots.get((DEVICE, FULL), ()), len(prefix.units) - node.length)
+        )
+
+    has_window = bool(step.serving.tree.window)
+    return {
+        "total_size": (len(slots(FULL)), len(slots(SWA)) + len(slots(MAMBA))),
+        "all_values_flatten": slots(FULL),
+        "all_mamba_values_flatten": slots(MAMBA),
+        "walk_for_kv_canary of unlocked nodes": placed(lambda node: not node.full_locks),
+        "walk_for_kv_canary of nodes with SWA": placed(lambda node: (DEVICE, SWA) in node.slots or not has_window),
+    }
 
 
 def _problem(step: Step, prefix: Prefix, node: NodeView) -> str | None:

@@ -15,6 +15,10 @@ def check(step: Step) -> Iterator[Violation]:
     if not settings.write_policy:
         return
     yield from _acks_are_seen(step)
+    for copy in step.named("queue_write", "queue_load"):
+        if not (copy.result["queued"] or copy.result["short_of"]):
+            kind = "backup" if copy.name == "queue_write" else "load-back"
+            yield Violation("write-policy", f"{kind} refused", f"a {kind} was refused although every pool has room")
     if settings.buffer_only:
         return
     yield from _write_back_loses_nothing(step) if settings.write_back else _write_through_copies(step)
@@ -54,6 +58,13 @@ def _write_through_copies(step: Step) -> Iterator[Violation]:
             summary = f"{describe(key)} is not backed up from position {min(missing)}, although the host has room"
             yield Violation("write-policy", "Full not backed up", summary)
             return
+    for key in (node for insert in step.named("insert") for node in insert.result["backups"]):
+        slots = step.after.nodes[key].slots if key in step.after.nodes else {}
+        for component in (SWA, MAMBA) if settings.swa_host_pool else (MAMBA,):
+            if (DEVICE, component) in slots and (HOST, component) not in slots and not step.before.pending:
+                summary = f"{LABELS[component]} of {describe(key)} is not backed up, although the host has room"
+                yield Violation("write-policy", f"{LABELS[component]} not backed up", summary)
+                return
 
 
 def _write_back_loses_nothing(step: Step) -> Iterator[Violation]:

@@ -14,6 +14,7 @@ class Serving:
     tree: Settings
     bigram: bool = False
     tracks_states: bool = False  # states are saved on a grid, not taken from the sequence's end
+    keeps_previous_state: bool = False  # two slots take turns, so the state saved before the latest is still there
     state_per_chunk: bool = False
     decode_unlocks_state: bool = False
     window_interval: int = 1
@@ -37,6 +38,7 @@ class Request:
     swa_branch: int | None = None
     mamba_branch: int | None = None
     tracked: int | None = None  # the length of the latest saved state that is not published yet
+    tracked_before: int | None = None
     locked: frozenset[str] = frozenset()
 
     def key(self, serving: Serving, length: int) -> Prefix:
@@ -72,8 +74,16 @@ def move_floor(serving: Serving, request: Request, frontier: int, interval: int 
     request.floor = max(request.floor, request.shared, min(limits) // page * page)
 
 
-def start_decode_step(serving: Serving, request: Request) -> None:
-    if request.decoded:
+def stop_at(serving: Serving, request: Request, length: int) -> None:
+    """What was computed past the stop token is not published, and neither is a state that was saved there."""
+    request.computed = min(request.computed, length)
+    if (request.tracked or 0) > length:
+        before = request.tracked_before if serving.keeps_previous_state else None
+        request.tracked = before if (before or 0) <= length else None
+
+
+def start_decode_step(serving: Serving, request: Request, is_draft: bool = False) -> None:
+    if request.decoded and not is_draft:
         move_floor(serving, request, request.computed, serving.window_interval)
     window = serving.tree.window
     if window and serving.early_window_release and min(request.decoded, request.shared) >= window:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import Final, NamedTuple
 
 FULL: Final = "full"
@@ -160,12 +160,12 @@ class Tree:
         return self.root.below()
 
     def held(self, tier: str, component: str | None = None) -> set[Node]:
-        return {
-            node
-            for hold in self.holds
-            if hold.tier == tier and component in (None, hold.component)
-            for node in hold.nodes()
-        }
+        nodes: set[Node] = set()
+        holds = [hold for hold in self.holds if hold.tier == tier and component in (None, hold.component)]
+        # Holds that reach the root come first, and each stops where it meets an earlier one.
+        for hold in sorted(holds, key=lambda hold: hold.start):
+            nodes.update(hold.nodes() if hold.start else takewhile(lambda node: node not in nodes, hold.nodes()))
+        return nodes
 
     def child(self, node: Node, key: Prefix) -> Node | None:
         return node.children.get(Prefix(key.namespace, key.units[node.end : node.end + self.settings.page]))

@@ -16,7 +16,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from radixspec.differential import operations as ops
-from radixspec.differential.case import Case
+from radixspec.differential.case import Case, spacing_for
 from radixspec.differential.errors import CannotCheck
 from radixspec.differential.files import write_whole
 from radixspec.differential.messages import Run, Shrink
@@ -137,7 +137,7 @@ class Search:
         if violation.check == "content" and not self.case.config.ring:
             yield ["self.assertEqual(server.misread, [])"]
         if violation.check == "event-mirror":
-            cached = f"server.cache.full_evictable_size() + server.cache.full_protected_size()"  # noqa: F541
+            cached = "server.cache.full_evictable_size() + server.cache.full_protected_size()"
             yield [
                 f"cached = {cached}",
                 f'self.assertEqual(server.announced()["GPU"] * {self.case.config.page}, cached)',
@@ -178,7 +178,7 @@ class Search:
 
 
 def _smallest(target: Target, case: Case) -> tuple[Case, Failure]:
-    outcome: Outcome = target.perform(Run(case)).outcome
+    outcome: Outcome = target.perform(Run(case, spacing=spacing_for(case))).outcome
     if (failure := outcome.main()) is None:
         raise CannotCheck(
             "the case passes on this SGLang, so no test of it would fail. Give --sglang one with the fault."

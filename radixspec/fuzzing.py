@@ -13,12 +13,13 @@ from typing import Literal
 import msgspec
 from filelock import FileLock, Timeout
 
-from radixspec.differential.case import Case, load_case
+from radixspec.differential.case import Case, load_case, spacing_for, weight_of
 from radixspec.differential.errors import CannotCheck
 from radixspec.differential.files import read_versioned, write_whole
 from radixspec.differential.gate import SEEDS_PER_RUN, generated
 from radixspec.differential.messages import Run
 from radixspec.differential.outcome import Outcome
+from radixspec.differential.shapes import SHAPES, extreme
 from radixspec.differential.target import MOST_QUEUED
 from radixspec.differential.tracing import CACHE_FILES
 from radixspec.differential.variation import vary
@@ -33,6 +34,8 @@ SAVE_SECONDS = 2
 VARIED_SHARE = 0.35
 # Some duties need the state before and after one operation. Most cases go without them, which is much quicker.
 SPACINGS = (1, 16, 16)
+EXTREME_EVERY = 600
+_EXTREME_SIZES = {"deep": 400, "wide": 1200, "long": 8000}  # each costs a few seconds at most
 
 
 class State(msgspec.Struct):
@@ -64,6 +67,11 @@ def _tasks(state: State, options: Namespace) -> Iterator[Run]:
         rng = random.Random(f"fuzz {state.seed * SEEDS_PER_RUN + shared_number}")
         # Later results may or may not be in yet, so using them would make the run depend on --jobs.
         parents = [case for found_at, case in state.corpus if found_at < number - MOST_QUEUED]
+        if number % EXTREME_EVERY == EXTREME_EVERY - 1:
+            name = rng.choice(list(SHAPES))
+            case = extreme(rng, SHAPES[name], rng.randint(1, _EXTREME_SIZES[name]), options.tiers)
+            yield Run(case, spacing=spacing_for(case))
+            continue
         if parents and rng.random() < VARIED_SHARE:
             # The later a case was the first to reach something, the rarer that is.
             case = vary(rng, parents[int(len(parents) * rng.random() ** 0.5)], options.tiers)
@@ -91,7 +99,7 @@ class Fuzzer:
     def learn(self, case: Case, outcome: Outcome) -> None:
         state = self.state
         if not (outcome.points <= state.points and outcome.situations.keys() <= state.situations.keys()):
-            state.corpus += [(state.done, case)] * (not outcome.new)
+            state.corpus += [(state.done, case)] * (not outcome.new and weight_of(case) == 1)
         state.points |= outcome.points
         state.done, state.steps, state.situations = state.done + 1, self.report.steps, dict(self.report.situations)
         state.seconds = time.monotonic() - self.origin

@@ -59,9 +59,17 @@ class Script:
             case ops.Arrive():
                 yield from self._arrival(op.prompt)
                 if op.matched:
-                    yield f"{self.requests[op.prompt.request]}.init_next_round_input(server.cache)  # and is passed over"
+                    yield f"{self.requests[op.prompt.request]}.init_next_round_input(server.cache)  # not admitted"
             case ops.Decode():
                 yield f"server.decode([{', '.join(self._named(op.requests))}], {literal(op.tokens)})"
+            case ops.Close():
+                yield f"server.cache.release_radix_session({literal(op.session)})"
+            case ops.Finish() if op.past_stop and op.request in self.requests:
+                name = self.requests[op.request]
+                yield "with envs.SGLANG_SWA_EVICTION_INTERVAL.override(1 << 30):  # accepted draft tokens"
+                yield f"    server.decode([{name}], {literal(op.past_stop)})"
+                yield f"{name}.finished_len = len({name}.output_ids) - {len(op.past_stop)}"
+                yield f"server.finish({name})"
             case ops.Finish() | ops.Abort() | ops.Retract():
                 yield from (f"server.{op.__struct_config__.tag}({name})" for name in self._named([op.request]))
             case ops.Match():
@@ -87,6 +95,9 @@ class Script:
                 prompt.priority
             )
             yield f'{name} = server.arrive("{name}", {key_arguments(prompt.key, *options)})'
+            if prompt.session and self.config.sessions:
+                yield f"{name}.session_id = {literal(prompt.session)}"
+                yield f"{name}.session_generation = server.cache.ensure_session_generation({name}.session_id)"
 
     def _locking(self, op: ops.Lock | ops.Unlock) -> Iterator[str]:
         if isinstance(op, ops.Lock):
@@ -162,6 +173,7 @@ def _launch(config: Config) -> dict[str, dict[str, Any]]:
     switches: dict[str, Any] = {"SGLANG_INVARIANT_CHECK": 2, "SGLANG_RETRACT_DECODE_STEPS": 2}
     options = {
         "is_eagle": config.eagle,
+        "enable_session_radix_cache": config.sessions,
         "eviction_policy": config.policy != "lru" and config.policy,
         "enable_kv_cache_events": config.kv_events,
         "enable_mamba_extra_buffer": config.mamba == "extra_buffer",
@@ -173,6 +185,7 @@ def _launch(config: Config) -> dict[str, dict[str, Any]]:
     if config.mamba:
         flags |= config.state_flags
         switches |= {"SGLANG_OPT_MAMBA_SKIP_DECODE_LOCK": True} if config.decode_unlocks_state else {}
+    switches |= {"SGLANG_OPT_MAMBA_HOST_ONLY_CHECKPOINT": True} if config.host_only_states else {}
     flags |= config.hicache_flags if config.write_policy else {}
     given = {name: value for name, value in flags.items() if value is not None}
     return {"flags": given, "switches": switches, "cache_options": {name: it for name, it in options.items() if it}}

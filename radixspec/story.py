@@ -62,6 +62,7 @@ def _key(key: ops.Key) -> str:
 def _prompt(prompt: ops.Prompt) -> str:
     notes = [f"priority {prompt.priority}"] * bool(prompt.priority) + ["and finish"] * prompt.ends_at_prefill
     notes += [f"then {prompt.first_output}"] * (prompt.first_output != 1)
+    notes += [f"session {prompt.session}"] * bool(prompt.session)
     return " ".join([prompt.request, _key(prompt.key), *(f"({note})" for note in notes)])
 
 
@@ -74,7 +75,11 @@ def tell_operation(op: ops.Op) -> str:
             words = [_prompt(op.prompt), op.matched and "is matched, and waits"]
         case ops.Decode():
             words = [" ".join(op.requests), show_tokens(op.tokens)]
-        case ops.Finish() | ops.Abort() | ops.Retract():
+        case ops.Finish():
+            words = [op.request, f"after drafts {show_tokens(op.past_stop)}" if op.past_stop else None]
+        case ops.Close():
+            words = [f"session {op.session}"]
+        case ops.Abort() | ops.Retract():
             words = [op.request]
         case ops.Match():
             words = [_key(op.key)]

@@ -3,6 +3,7 @@
 import ast
 import importlib.util
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -91,7 +92,7 @@ def radixspec(*arguments, cwd, **options):
 def report_of(*arguments, cwd, status, **options):
     """The --json report of a command that must end with `status`."""
     done = radixspec(*arguments, "--json", cwd=cwd, **options)
-    assert done.returncode == status, done.stdout + done.stderr
+    assert done.returncode == status, done.stderr + "\n".join(re.findall(r'"story": (".*")', done.stdout))
     return json.loads(done.stdout)
 
 

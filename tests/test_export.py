@@ -25,7 +25,7 @@ def admit(name, *tokens):
 EXAMPLES = {
     "double_free": (
         [DOUBLE_FREE_AT_THE_FLOOR],
-        make_case(Config(window=1), admit("a", 1, 1, 1, 1), admit("b", 1, 1, 1)),
+        make_case(Config(window=1), Admit((Prompt("a", Key((1,))), Prompt("b", Key((1, 1, 1)))))),
     ),
     "eviction_order": (
         [Edit("mem_cache/evict_policy.py", "LRUStrategy.get_priority", "", "return -node.last_access_time")],

@@ -95,7 +95,7 @@ def test_diff_tells_a_change_and_a_new_default(tmp_path):
     assert (finding["kind"], finding["ops"] <= 4) == ("change", True)
     assert all(part in finding["story"] for part in ("policy fifo", "base: ", "head: ", "radixspec diff"))
     assert report["changed_defaults"] == {"prefill_frees_window": [True, False]}
-    assert [row["tree"] for row in report["hit_tokens"] if row["base"] != row["head"]] == ["Full+SWA", "Full+SWA+Mamba"]
+    assert [row["tree"] for row in report["hit_tokens"] if row["base"] != row["head"]] == ["Full+SWA"]
 
 
 def test_mutate_with_a_base_mutates_only_the_change(tmp_path):

@@ -79,6 +79,7 @@ def configured(config: Config, device: str) -> Iterator[Any]:
         envs.SGLANG_INVARIANT_CHECK: 2,
         **{getattr(envs, name): value for name, value in config.window_switches.items()},
         envs.SGLANG_OPT_MAMBA_SKIP_DECODE_LOCK: config.decode_unlocks_state,
+        envs.SGLANG_OPT_MAMBA_HOST_ONLY_CHECKPOINT: config.host_only_states,
         envs.SGLANG_RETRACT_DECODE_STEPS: RETRACT_DECODE_STEPS,
         envs.SGLANG_OPT_SCHEDULER_SHM_SYNC: False,
     }
@@ -115,6 +116,7 @@ def build(config: Config, core: str, device: str, server_args: Any, storage: Pat
         tp_cache_group=group,
         eviction_policy=config.policy,
         eviction_policy_config=config.policy_config,
+        enable_session_radix_cache=config.sessions,
         enable_kv_cache_events=config.kv_events,
         enable_mamba_extra_buffer=config.mamba == "extra_buffer",
         sliding_window_size=config.window,

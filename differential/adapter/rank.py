@@ -23,6 +23,8 @@ from .scheduler import Scheduler
 from .transfers import Transfers
 
 PAST_EVERY_DEADLINE = 1e6
+TALLY_EVERY = 7
+MOST_NODES_TALLIED = 200  # the Python core walks them by recursion
 
 
 class HostLock(NamedTuple):
@@ -41,6 +43,7 @@ class Rank:
         self.transfers = Transfers(stack, folder, self.log) if self.config.write_policy else None
         self.bare_locks: dict[str, tuple[str, Any]] = {}
         self.now = 0.0
+        self.looks = 0
         self.last = Snapshot()
         self.cache.evict = partial(self._evict, self.cache.evict)
         self.cache.evict_for_alloc = partial(self._evict_for_alloc, self.cache.evict_for_alloc)
@@ -59,7 +62,10 @@ class Rank:
                 for token in op.tokens:
                     scheduler.decode(op.requests, token)
             case ops.Finish():
-                scheduler.finish(op.request)
+                scheduler.finish(op.request, op.past_stop)
+            case ops.Close() if self.config.sessions:
+                self.log.note("close_session")
+                self.cache.release_radix_session(op.session)
             case ops.Abort():
                 scheduler.abort(op.request)
             case ops.Retract():
@@ -190,6 +196,9 @@ class Rank:
             return Observation(calls, self.last)  # the operation did not apply
         state = Snapshot(snapshot.read_tree(stack, name), snapshot.read_sizes(stack))
         state.misplaced = snapshot.misplaced(stack, name, self._new_on_device(state))
+        self.looks += 1
+        if self.looks % TALLY_EVERY == 0 and len(state.nodes) <= MOST_NODES_TALLIED:
+            state.tallies = snapshot.read_tallies(stack)
         locks = dict(self.bare_locks)
         for rid, request in self.scheduler.live().items():
             state.requests[rid] = snapshot.read_request(stack, request)

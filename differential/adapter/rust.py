@@ -41,7 +41,7 @@ def load(crate: Crate | None) -> str:
         advice = "Mend the crate" if has_sources or crate else "Install the torch that this SGLang pins"
         raise CannotCheck(f"the rust core cannot be had: {error}. {advice}, or use --cores python.", True) from None
     binary = Path(sys.modules[_BINARY].__file__ or "")
-    if has_sources and not crate and binary.resolve().is_relative_to(package.resolve()):
+    if has_sources and not crate and binary.is_relative_to(package):
         raise CannotCheck(f"SGLang loaded {binary}, and did not build {sources}. Remove it, or use --rust-crate.")
     origin = f"built from {crate.folder if crate else sources}" if crate or has_sources else "bundled"
     return f"{origin}, sha256 {hashlib.sha256(binary.read_bytes()).hexdigest()[:12]}"

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from sglang.srt.environ import envs
 from sglang.srt.managers.req import Req
 from sglang.srt.managers.req_types import FINISH_LENGTH
 from sglang.srt.managers.schedule_batch import ScheduleBatch, retract_decode
@@ -20,10 +21,14 @@ from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 from radixspec.differential.operations import VOCABULARY, Prompt
+from radixspec.models.tree import MAMBA
 
 from .build import Stack
 from .forward import Model
 from .log import CallLog
+from .snapshot import device_allocators
+
+NEVER = 1 << 30
 
 
 def _ignore(*args: Any) -> None:
@@ -72,6 +77,9 @@ class Scheduler:
             prompt.request, "", array("q", key.tokens), SamplingParams(),
             extra_key=key.extra_key, cache_salt=key.salt, priority=prompt.priority,
         )  # fmt: skip
+        if prompt.session and self.stack.config.sessions:
+            request.session_id = prompt.session
+            request.session_generation = self.cache.ensure_session_generation(prompt.session)
         self.log.note(
             "enqueue", request=request.rid, namespace=key.namespace, tokens=key.tokens, priority=prompt.priority
         )
@@ -164,12 +172,17 @@ class Scheduler:
         if self.chunked in requests:
             self._checkpoint(self.chunked, finished=False)
 
-    def decode(self, names: Sequence[str], token: int) -> None:
+    def decode(self, names: Sequence[str], token: int, draft: bool = False) -> None:
         requests = [self.running[name] for name in dict.fromkeys(names) if name in self.running]
         if not requests:
             return
         batch = self._decode_batch(requests)
-        if not batch.check_decode_mem():
+        with self.log.span("decode_room", requests=[request.rid for request in requests]) as room:
+            room["fits"] = bool(batch.check_decode_mem())
+            room["free"] = {
+                name: it.available_size() for name, it in device_allocators(self.stack).items() if name != MAMBA
+            }
+        if not room["fits"]:
             retracted, _, aborted = retract_decode(batch=batch, request_retirer=self.retirer)
             for request in aborted:
                 self.retirer.abort_retracted(self.running.pop(request.rid), reason=request.to_finish)
@@ -179,7 +192,7 @@ class Scheduler:
             if batch.is_empty():
                 return
         starts = [request.kv.kv_committed_len for request in batch.reqs]
-        self.log.note("decode", requests=[request.rid for request in batch.reqs])
+        self.log.note("decode", requests=[request.rid for request in batch.reqs], draft=draft)
         batch.prepare_for_decode()
         masks = batch.mamba_track_mask_cpu or [False] * len(starts)
         tracked = [start + 1 if mask else None for start, mask in zip(starts, masks, strict=True)]
@@ -193,11 +206,23 @@ class Scheduler:
                 )
                 self.cache.kv_storage().advance(request, tracking=advance)
 
-    def finish(self, name: str) -> None:
+    def finish(self, name: str, past_stop: Sequence[int] = ()) -> None:
+        # Without a buffer the only state is the one after the last draft token, so a server does not speculate.
+        if name in self.running and past_stop and self.stack.config.mamba != "no_buffer":
+            self._run_past_stop(self.running[name], past_stop)
         if name in self.running:
             self.stack.allocator.free_group_begin()
             self._checkpoint(self.running[name], finished=True)
             self.stack.allocator.free_group_end()
+
+    def _run_past_stop(self, request: Any, drafts: Sequence[int]) -> None:
+        """Draft tokens are accepted in one step, so the window does not move between them."""
+        kept = len(request.output_ids)
+        with envs.SGLANG_SWA_EVICTION_INTERVAL.override(NEVER):
+            for token in drafts:
+                self.decode([request.rid], token, draft=True)
+        if request.rid in self.running:
+            request.finished_len = kept
 
     def abort(self, name: str) -> None:
         if (request := self.live().get(name)) is None:
@@ -243,6 +268,7 @@ class Scheduler:
                 anchor,
                 tokens[matched : storage_prefetch_end(cache, request, len(tokens) - 1)],
                 cache.get_last_hash_value(anchor),
+                cache.get_prefix_hash_values(anchor) if cache.hicache_storage_pass_prefix_keys else None,
                 matched_prefix_tokens=tokens[:matched],
                 extra_key=request.extra_key,
                 cache_salt=request.cache_salt,
@@ -255,7 +281,8 @@ class Scheduler:
             result.update(on_device=request.prefix_len, host_hit=request.host_hit_length)
 
     def _checkpoint(self, request: Any, finished: bool) -> None:
-        with self.log.span("checkpoint", request=request.rid, finished=finished) as result:
+        stop = request.finished_len and len(request.origin_input_ids) + request.finished_len
+        with self.log.span("checkpoint", request=request.rid, finished=finished, stop=stop) as result:
             if finished:
                 request.finish_outside_step(FINISH_LENGTH(len(request.output_ids)))
                 self.retirer.release(self.running.pop(request.rid), checkpoint=True)

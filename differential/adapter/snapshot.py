@@ -101,6 +101,23 @@ def read_sizes(stack: Stack) -> dict[str, tuple[int, int]]:
     return sizes
 
 
+def read_tallies(stack: Stack) -> dict[str, Any]:
+    """The summaries that the scheduler's leak checks and the KV canary ask for."""
+    core = stack.cache.tree_core
+
+    def walked(unlocked_only: bool, with_swa_only: bool) -> list[tuple[int, int]]:
+        walk = core.walk_for_kv_canary(unlocked_only, with_swa_only)
+        return sorted(zip(walk.slot_indices.tolist(), walk.positions.tolist(), strict=True))
+
+    return {
+        "total_size": tuple(core.total_size()),
+        "all_values_flatten": sorted(core.all_values_flatten().tolist()),
+        "all_mamba_values_flatten": sorted(core.all_mamba_values_flatten().tolist()) if stack.config.mamba else [],
+        "walk_for_kv_canary of unlocked nodes": walked(True, False),
+        "walk_for_kv_canary of nodes with SWA": walked(False, True),
+    }
+
+
 def read_request(stack: Stack, request: Any) -> RequestView:
     kv = request.kv
     row = stack.rows.req_to_token[kv.req_pool_idx, : kv.kv_allocated_len] if kv.holds_kv else None
@@ -126,11 +143,13 @@ def lock_view(
 
 def transfer_locks(stack: Stack, name: Names) -> list[LockView]:
     cache = stack.cache
+    # With host-only states, several loads can share an anchor.
+    loads = [it for some in cache.ongoing_load_back.values() for it in (some if isinstance(some, list) else [some])]
     receipts: list[Any] = [
         *(("a backup", *queued, DEVICE) for queued in cache.queued_backups.items()),
         *(("a backup", it.node_id, it.lock_params, DEVICE) for it in cache.ongoing_write_through.values()),
-        *(("a load-back", it.node_id, it.lock_params, DEVICE) for it in cache.ongoing_load_back.values()),
-        *(("a load-back", it.node_id, it.host_lock_params, HOST) for it in cache.ongoing_load_back.values()),
+        *(("a load-back", it.node_id, it.lock_params, DEVICE) for it in loads),
+        *(("a load-back", it.node_id, it.host_lock_params, HOST) for it in loads),
         *(("a storage write", node, receipt, HOST) for node, receipt in cache.ongoing_backup.values()),
         *(("a prefetch", it.anchor_node_id, it.anchor_lock_params, HOST) for it in cache.ongoing_prefetch.values()),
     ]

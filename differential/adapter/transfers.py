@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,7 @@ from radixspec.models.tree import DEVICE, FULL, HOST, MAMBA, SWA
 from . import kernels, memory
 from .build import Stack
 from .log import CallLog
+from .snapshot import free_pages
 
 # Each worker's queue, and the loop that serves it.
 WORKERS: dict[Worker, tuple[str, str]] = {
@@ -47,11 +49,22 @@ class Transfers:
             backend = self.controller.storage_backend
             backend.get = partial(self._access, "read", backend.get, None)
             backend.set = partial(self._access, "write", backend.set, False)
+        if stack.config.prefix_keys:
+            backend.batch_exists = partial(self._query, backend.batch_exists)
+            backend.batch_exists_v2 = partial(self._query, backend.batch_exists_v2)
+
+    def _query(self, call: Callable[..., Any], keys: list[str], *args: Any, **kwargs: Any) -> Any:
+        given = (getattr(each, "prefix_keys", False) for each in (*args, *kwargs.values()))
+        if (before := next((each for each in given if each is not False), False)) is not False:
+            self.log.note("key_chain", access="query", before=list(before or ()), own=list(keys))
+        return call(keys, *args, **kwargs)
 
     def _queue_copy(self, call: Callable[..., Any], direction: str, *args: Any, **kwargs: Any) -> Any:
         with self.log.span(f"queue_{direction}") as result:
             slots = call(*args, **kwargs)
             result["queued"] = slots is not None
+            if slots is None:
+                result["short_of"] = self._pools_without_room(direction, *args, **kwargs)
         if slots is not None:
             operation = getattr(self.controller, f"{direction}_queue")[-1]
             side = "host_indices" if direction == "write" else "device_indices"
@@ -61,6 +74,15 @@ class Transfers:
                     targets.setdefault(self.components[transfer.name], []).extend(getattr(transfer, side).tolist())
             self.copies[direction][operation.node_ids[0]] = targets
         return slots
+
+    def _pools_without_room(self, direction: str, *args: Any, extra_pools: Any = None, **kwargs: Any) -> list[str]:
+        source, target = ("device_indices", "host_indices")[:: 1 if direction == "write" else -1]
+        needed = Counter({FULL: len(args[0] if args else kwargs[source])})
+        for transfer in extra_pools or ():
+            if transfer.name in self.components and getattr(transfer, target) is None:
+                needed[self.components[transfer.name]] += len(getattr(transfer, source))
+        tier = HOST if direction == "write" else DEVICE
+        return [name for name, count in needed.items() if free_pages(self.stack, (tier, name))[-1] < count]
 
     def arriving(self) -> dict[Pool, set[int]]:
         """The targets of copies that nobody has waited for. A forward waits for every load that was sent."""
@@ -129,6 +151,8 @@ class Transfers:
         queue_name, loop = WORKERS[worker]
         queue = getattr(self.controller, queue_name)
         items = [queue.get_nowait()]
+        if worker == "write" and self.stack.config.prefix_keys:
+            self.log.note("key_chain", access="write", before=items[0].prefix_keys or [], own=items[0].hash_value)
 
         def get_once(*args: Any, **kwargs: Any) -> Any:
             if not items:

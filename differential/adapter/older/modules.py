@@ -84,4 +84,5 @@ def provide() -> None:
 
     absent = type("AbsentSwitch", (), {"override": nullcontext})
     early_release = getattr(envs, "SGLANG_OPT_SWA_RELEASE_LEAF_LOCK_AFTER_WINDOW", None)
+    lend(type(envs), SGLANG_OPT_MAMBA_HOST_ONLY_CHECKPOINT=absent)
     lend(type(envs), SGLANG_OPT_SCHEDULER_SHM_SYNC=absent, SGLANG_OPT_RELEASE_PREFILL_SWA=early_release)

@@ -67,6 +67,9 @@ class OlderScheduler(scheduler.Scheduler):
     def prefill(self, prompts: Any, chunk: int | None) -> None:
         super().prefill(prompts, chunk or (_NO_CHUNK_LIMIT if self.chunked else None))
 
+    def _run_past_stop(self, request: Any, drafts: Any) -> None:
+        """What these releases publish past a stop token is not known to the request history."""
+
     def _look_up_to_admit(self, request: Any, adder: Any) -> None:
         self._look_up(request)
 
