@@ -185,13 +185,15 @@ class Lockstep:
         self.over = True
 
     def _record(self, violation: Violation, core: str) -> None:
-        covering = (entry.id for entry in self.watch.known if entry.covers(violation, self.config, self.reached))
+        reached = self.reached | {f"earlier: {name}" for name in self.outcome.situations}
+        covering = (entry.id for entry in self.watch.known if entry.covers(violation, self.config, reached))
         known = next(covering, None)
         failure = Failure(violation, self.index, core, known)
         if not self.outcome.find(failure.signature):
             self.outcome.failures.append(failure)
         # After a broken contract, whatever else goes wrong is a consequence.
         self.over |= violation.kind == "contract" and not known and violation.check != SANITY_CHECK
+        self.over |= violation.check == "rank-agreement"
 
 
 def _decisions(seen: Observation) -> Observation:

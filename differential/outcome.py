@@ -26,7 +26,7 @@ class Failure(Struct):
         return self.known or self.violation.signature
 
 
-def _severity(failure: Failure) -> int:
+def severity(failure: Failure) -> int:
     return _SEVERITY.index(SANITY_CHECK if failure.violation.check == SANITY_CHECK else failure.violation.kind)
 
 
@@ -49,11 +49,11 @@ class Outcome(Struct):
         return [failure for failure in self.failures if not failure.known]
 
     def worst(self) -> Failure | None:
-        return min(self.new, key=_severity, default=None)
+        return min(self.new, key=severity, default=None)
 
     def main(self) -> Failure | None:
         """What a case is about: its worst new failure, or else its worst and latest known one."""
-        return self.worst() or min(reversed(self.failures), key=_severity, default=None)
+        return self.worst() or min(reversed(self.failures), key=severity, default=None)
 
     def digest(self) -> int:
         """Of the behaviour, and of what failed."""

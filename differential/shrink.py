@@ -130,4 +130,12 @@ def _renamed(case: Case) -> Case:
             return names.setdefault(letter + item, f"{letter}{sum(name[0] == letter for name in names) + 1}")
         return item
 
-    return structs.replace(case, ops=_rewritten(case.ops, rename))
+    prompts: dict[str, ops.Prompt] = {}
+
+    def as_first_given(field: str, item: Any) -> Any:
+        """Only a request's first prompt counts, so a later one that says otherwise would mislead."""
+        if field == "prompts":
+            return tuple(as_first_given("prompt", prompt) for prompt in item)
+        return prompts.setdefault(item.request, item) if field == "prompt" and item.key.tokens else item
+
+    return structs.replace(case, ops=_rewritten(_rewritten(case.ops, rename), as_first_given))

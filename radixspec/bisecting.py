@@ -6,7 +6,7 @@ from argparse import Namespace
 from radixspec.differential.case import spacing_for
 from radixspec.differential.errors import CannotCheck
 from radixspec.differential.messages import Run
-from radixspec.differential.outcome import Outcome
+from radixspec.differential.outcome import Outcome, severity
 from radixspec.differential.sources import locate
 
 from .commands import one_case
@@ -22,14 +22,17 @@ def bisect(options: Namespace, report: Report) -> None:
             outcomes[release] = target.perform(Run(case, spacing=spacing_for(case))).outcome
     # Known findings are noise beside a new one, and the subject when there is none.
     only_known = not any(outcome.new for outcome in outcomes.values())
+    found = {release: outcome.main() if only_known else outcome.worst() for release, outcome in outcomes.items()}
+    # A lesser finding that the case happens to meet in some release is not the one that it is about.
+    gravest = min(map(severity, filter(None, found.values())), default=0)
     rows = []
-    for release, outcome in outcomes.items():
-        failure = outcome.main() if only_known else outcome.worst()
-        verdict = "skip" if outcome.skipped else "fail" if failure else "pass"
-        why = f"{failure.violation.check}: {failure.violation.summary}" if failure else ""
-        rows.append(
-            {"release": release, "verdict": verdict, "why": f"lacks {outcome.skipped}" if outcome.skipped else why}
-        )
+    for release, failure in found.items():
+        verdict, why = "pass", f"{failure.violation.check}: {failure.violation.summary}" if failure else ""
+        if feature := outcomes[release].skipped:
+            verdict, why = "skip", f"lacks {feature}"
+        elif failure:
+            verdict, why = ("fail", why) if severity(failure) == gravest else ("pass", f"(a lesser finding, {why})")
+        rows.append({"release": release, "verdict": verdict, "why": why})
     ran = [row for row in rows if row["verdict"] != "skip"]
     if not ran:
         raise CannotCheck(f"no release can run this case: {rows[-1]['release']} {rows[-1]['why']}. Name others.")

@@ -12,7 +12,7 @@ import msgspec
 
 from radixspec.differential.case import Case, load_case, save_case, spacing_for
 from radixspec.differential.messages import Ran, Refused, Run, Shrink
-from radixspec.differential.outcome import FATAL_CHECKS, SANITY_CHECK, Failure, Outcome
+from radixspec.differential.outcome import FATAL_CHECKS, Failure, Outcome
 from radixspec.differential.target import Target
 
 from .baseline import Baseline
@@ -31,9 +31,8 @@ class Cause:
 
 
 def _shown_with(failure: Failure, outcome: Outcome) -> set[str]:
-    """The signatures that share its cause. A complaint of sanity_check from an earlier step need not."""
-    own = (each for each in outcome.new if each.violation.check != SANITY_CHECK or each.step == failure.step)
-    return {each.signature for each in own}
+    """The signatures that share its cause. From another step, only a difference from the spec is taken to."""
+    return {each.signature for each in outcome.new if each.step == failure.step or each.violation.kind == "spec"}
 
 
 class Campaign:
@@ -84,6 +83,14 @@ class Campaign:
         for failure in filter(None, [main, *(each for each in outcome.failures if each.known and each is not main)]):
             reason = self.known[failure.known].reason if failure.known else ""
             self.report.findings.append(Finding(failure, case, path, frames=outcome.frames, reason=reason))
+
+    def restore(self, path: Path) -> None:
+        """An earlier run's finding stays one, as it is, if its case still fails."""
+        case = load_case(path)
+        outcome = self._explained(case)
+        if failure := outcome.worst():
+            self.report.findings.append(Finding(failure, case, path, frames=outcome.frames))
+            self.causes.append(Cause(self.report.findings[-1], _shown_with(failure, outcome)))
 
     def _count(self, outcome: Outcome) -> None:
         self.report.skipped.update(filter(None, [outcome.skipped]))

@@ -13,7 +13,7 @@ from typing import Literal
 import msgspec
 from filelock import FileLock, Timeout
 
-from radixspec.differential.case import Case, load_case, spacing_for, weight_of
+from radixspec.differential.case import Case, spacing_for, weight_of
 from radixspec.differential.errors import CannotCheck
 from radixspec.differential.files import read_versioned, write_whole
 from radixspec.differential.gate import SEEDS_PER_RUN, generated
@@ -89,10 +89,10 @@ class Fuzzer:
     def resume(self) -> None:
         """Earlier findings are run again, since SGLang may have been mended meanwhile."""
         state, report = self.state, self.report
-        paths = [self.folder / name for name in state.findings]
-        self.campaign.run([load_case(path) for path in paths if path.exists()])
+        for path in (self.folder / name for name in state.findings):
+            if path.exists():
+                self.campaign.restore(path)
         report.cases, report.steps = state.done, state.steps
-        report.situations.clear()
         report.situations.update(state.situations)
         report.notes += [f"resumed after {state.done:,} cases and {state.seconds:.0f} s"] * bool(state.done)
 
@@ -103,11 +103,14 @@ class Fuzzer:
         state.points |= outcome.points
         state.done, state.steps, state.situations = state.done + 1, self.report.steps, dict(self.report.situations)
         state.seconds = time.monotonic() - self.origin
-        if state.seconds - self.saved_at >= SAVE_SECONDS or len(self.report.new) != len(state.findings):
+        if state.seconds - self.saved_at >= SAVE_SECONDS or self._findings() != state.findings:
             self.save()
 
+    def _findings(self) -> list[str]:
+        return [finding.path.name for finding in self.report.new]
+
     def save(self) -> None:
-        self.state.findings = [finding.path.name for finding in self.report.new]
+        self.state.findings = self._findings()
         write_whole(self.folder / STATE_FILE, msgspec.json.encode(self.state).decode())
         self.saved_at = self.state.seconds
 

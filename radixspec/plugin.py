@@ -5,6 +5,8 @@ pytest --pyargs radixspec.shards --radixspec-shards 16 --radixspec-fuzz "--budge
 
 import random
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +25,28 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    if config.option.radixspec_shards and not hasattr(config, "workerinput"):
-        # Gateways are sent these options, so they all get the one seed.
+    if hasattr(config, "workerinput"):
+        config.option.radixspec_seed = config.workerinput.get("radixspec_seed")
+    elif config.option.radixspec_shards:
         if config.option.radixspec_seed is None:
             config.option.radixspec_seed = random.randrange(1, 1 << 31)
+        config.option.maxschedchunk = 1  # shards are long, and one that is handed out cannot be taken back
         config.pluginmanager.register(Gatherer(Path(config.option.radixspec_out)))
+
+
+def _takes_work(scheduler: Any) -> bool:
+    """xdist dismisses its workers as soon as it has handed out the last test."""
+    return any(not node.shutting_down for node in scheduler.nodes)
+
+
+def _replace_or_go_on(distributor: Any, replace: Callable[[Any], None], node: Any) -> None:
+    from execnet.gateway_bootstrap import HostNotFound
+
+    try:
+        replace(node)
+    except (OSError, EOFError, HostNotFound):
+        if not _takes_work(distributor.sched):
+            distributor.triggershutdown()
 
 
 class Gatherer:
@@ -37,6 +56,15 @@ class Gatherer:
         self.out = out
         self.folders: list[Path] = []
         self.restarts: Counter[str] = Counter()
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        node.workerinput["radixspec_seed"] = node.config.option.radixspec_seed
+
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        """xdist reconnects to a gateway that died, and ends the whole run if that machine is gone."""
+        if distributor := session.config.pluginmanager.getplugin("dsession"):
+            distributor._clone_node = partial(_replace_or_go_on, distributor, distributor._clone_node)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         from .differential.files import write_whole
@@ -50,7 +78,7 @@ class Gatherer:
     @pytest.hookimpl(optionalhook=True)
     def pytest_handlecrashitem(self, crashitem: str, report: Any, sched: Any) -> None:
         self.restarts[crashitem] += 1
-        if self.restarts[crashitem] <= MOST_RESTARTS:
+        if self.restarts[crashitem] <= MOST_RESTARTS and _takes_work(sched):
             sched.mark_test_pending(crashitem)
             report.outcome = "rerun"
 

@@ -105,7 +105,7 @@ FAULTS = {
         "storage", "event-mirror",
         CORE, "insert_host", "self.kv_events.record_store", "(lambda *a, **k: None)"),
     "storage_keys_ignore_namespace": fault(
-        "storage", "content",
+        "storage", "content storage",
         "mem_cache/utils.py", "storage_namespace_seed", "", "return None"),
     "storage_is_never_read": fault(
         "storage", "storage",

@@ -71,7 +71,7 @@ def test_campaign_outlives_a_gateway(tmp_path):
             gateway.stdout.readline()
             gateways.append(psutil.Process(gateway.pid))
         fuzz = " ".join(["--sglang", str(faulty), *QUICK, "--budget", "60", "--fail-fast"])
-        command = [sys.executable, "-m", "pytest", "--pyargs", "radixspec.shards", "--radixspec-shards", "2"]
+        command = [sys.executable, "-m", "pytest", "--pyargs", "radixspec.shards", "--radixspec-shards", "5"]
         command += [f"--radixspec-fuzz={fuzz}", "-d", *(f"--tx=socket={address}" for address in addresses)]
         campaign = running.enter_context(subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True))
         wait_until(gateways[0].children)
@@ -79,7 +79,7 @@ def test_campaign_outlives_a_gateway(tmp_path):
             process.kill()
         output = campaign.communicate(timeout=300)[0]
 
-    assert "2 failed, 1 rerun" in output, output
+    assert "5 failed, 1 rerun" in output, output
     report = report_of("merge", "out", cwd=tmp_path, status=1)
     assert all((tmp_path / finding["case"]).is_file() for finding in new_findings(report))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from random import Random
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -13,6 +14,7 @@ from sglang.srt.layers.attention.dsv4 import unified_kv_gate
 from sglang.srt.managers.cache_controller import HiCacheController
 from sglang.srt.mem_cache import memory_pool_host
 from sglang.srt.mem_cache.pool_host import common, mamba, mha, mla
+from sglang.srt.mem_cache.unified_cache.unified_tree_core import UnifiedTreeNode
 from sglang.srt.utils import poll_timer
 
 from . import streams
@@ -99,6 +101,19 @@ def installed(device: str, ring: bool) -> Iterator[None]:
             # Without CUDA these modules do not import their kernels at all.
             for module in KERNEL_MODULES:
                 undo.enter_context(patch.dict(vars(module), _KERNELS))
+        yield
+
+
+@contextmanager
+def repeatable_addresses() -> Iterator[None]:
+    """Sessions walk sets of nodes, whose order follows memory addresses. These are as arbitrary, but the same each run."""
+    addresses, create = Random(0), UnifiedTreeNode.__init__
+
+    def create_somewhere(node: Any, *args: Any, **kwargs: Any) -> None:
+        node.address = addresses.getrandbits(40)
+        create(node, *args, **kwargs)
+
+    with patch.multiple(UnifiedTreeNode, __init__=create_somewhere, __hash__=lambda node: node.address):
         yield
 
 

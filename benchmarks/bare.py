@@ -1,0 +1,93 @@
+"""Steps per CPU second of SGLang alone on generated cases: no recorder, stamps, snapshots, spec or invariants.
+
+usage: python benchmarks/bare.py SEED SECONDS [SHAPE SIZE]
+With a shape, it prints how many times longer the judged run of that one large tree takes.
+"""
+
+import gc
+import itertools
+import sys
+import time
+from contextlib import contextmanager
+from random import Random
+from unittest.mock import patch
+
+from radixspec.differential import server
+from radixspec.differential.case import spacing_for
+from radixspec.differential.config import TIERS
+from radixspec.differential.gate import generated
+from radixspec.differential.known import load_known
+from radixspec.differential.messages import Setup
+from radixspec.differential.operations import ENDING
+from radixspec.differential.shapes import SHAPES, extreme
+
+CORES = ("python", "rust")
+WARM_UP_CASES = 15
+
+
+def emit(model, batch, starts, tracked, outputs):
+    for request, output in zip(batch.reqs, outputs, strict=True):
+        request.output_ids.extend(output)
+
+
+@contextmanager
+def unobserved():
+    from radixspec.differential.adapter import forward, rank
+
+    with (
+        patch.object(rank, "Recorder", lambda *_: None),
+        patch.object(forward.Model, "forward", emit),
+        patch.object(rank.Rank, "_evict", lambda self, call, params: call(params)),
+        patch.object(rank.Rank, "_evict_for_alloc", lambda self, call, demand: call(demand)),
+    ):
+        yield
+
+
+def run_bare(case):
+    """Returns the number of steps, counted as a report counts them."""
+    from radixspec.differential.adapter.deployment import deployed
+
+    steps = 0
+    with deployed(case.config, "cpu") as start:
+        for core in CORES:
+            deployment, steps = start(core if not case.config.sessions else "python"), 0
+            for rank in deployment.ranks:
+                rank.last.nodes = dict.fromkeys(range(len(case.ops)))  # what bounds the drain
+            for op in case.ops + ENDING:
+                deployment.step(op)
+                steps += deployment.ranks[0].log.take_activity()
+            if case.config.sessions:
+                break
+    return steps
+
+
+def main():
+    seed, seconds = int(sys.argv[1]), float(sys.argv[2])
+    known = load_known()
+    server.load(Setup(None, CORES, "cpu", TIERS, 1, known))
+    from radixspec.differential.lockstep import Watch, run_case
+
+    for number in range(WARM_UP_CASES):
+        run_case(generated(number, seed + 1, TIERS), Watch(CORES, known=known.findings))
+    gc.freeze()
+    if len(sys.argv) > 3:
+        case = extreme(Random(seed), SHAPES[sys.argv[3]], int(sys.argv[4]), TIERS)
+        begun = time.process_time()
+        run_case(case, Watch(CORES, known=known.findings, spacing=spacing_for(case)))
+        judged = time.process_time() - begun
+        with unobserved():
+            run_bare(case)
+        print(judged / (time.process_time() - begun - judged))
+        return
+    begun, steps = time.process_time(), 0
+    with unobserved():
+        for number in itertools.takewhile(lambda _: time.process_time() - begun < seconds, itertools.count()):
+            try:
+                steps += run_bare(generated(number, seed, TIERS))
+            except RuntimeError:  # a known finding
+                continue
+    print(steps / (time.process_time() - begun))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+"""Rewrites the gate's distilled cases from fuzz runs: the few short cases that reach what its generated ones do not.
+
+usage: python benchmarks/distil.py OUT_FOLDER ...
+"""
+
+import sys
+from pathlib import Path
+
+import msgspec
+
+from radixspec.differential.case import Case
+from radixspec.differential.config import TIERS
+from radixspec.differential.gate import DISTILLED, GENERATED, generated
+from radixspec.differential.known import load_known
+from radixspec.differential.messages import Run, Setup
+from radixspec.differential.shrink import shrink
+from radixspec.differential.target import started
+from radixspec.differential.tracing import CACHE_FILES
+from radixspec.fuzzing import STATE_FILE, State
+
+SHRINK_ATTEMPTS = 40
+
+
+def main():
+    states = [msgspec.json.decode((Path(folder) / STATE_FILE).read_bytes(), type=State) for folder in sys.argv[1:]]
+    earlier = msgspec.json.Decoder(Case).decode_lines(DISTILLED.read_bytes())
+    candidates = earlier + [case for state in states for _, case in state.corpus]
+    with started(Setup(None, ("python",), "cpu", TIERS, 2, load_known(), traced=CACHE_FILES)) as target:
+
+        def reach(cases):
+            outcomes = (reply.outcome for _, reply in target.perform_all(Run(case, record=True) for case in cases))
+            return [set() if each.new else each.points | each.situations.keys() for each in outcomes]
+
+        covered = set().union(*reach(generated(number, 0, TIERS) for number in range(GENERATED)))
+        gains, chosen = dict(zip(candidates, reach(candidates), strict=True)), []
+        while wanted := gains[best := max(gains, key=lambda case: len(gains[case] - covered))] - covered:
+
+            def last_step(case, wanted=wanted):
+                return len(case.ops) if wanted <= reach([case])[0] else None
+
+            chosen.append(shrink(best, last_step, SHRINK_ATTEMPTS))
+            covered |= wanted
+    DISTILLED.write_bytes(msgspec.json.Encoder().encode_lines(chosen))
+    print(f"{len(chosen)} cases, {sum(len(case.ops) for case in chosen)} operations")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,186 @@
+"""The figures of docs/measurements.md. Each ratio is between two things that are timed in this one run.
+
+usage: python benchmarks/measure.py [PART ...] [--seed N]
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+from peer import statement_share
+
+from radixspec.changes import package_of
+from radixspec.differential.known import BUNDLED
+from radixspec.differential.mutants import mutants_of
+from radixspec.differential.sources import locate
+from radixspec.differential.tracing import point
+
+HERE = Path(__file__).parent
+BUDGETS = (1, 10)  # CPU seconds for each mutant
+MUTANTS_FOR_THE_PEER = 100
+FUZZ_SECONDS = 40
+PACKAGE = package_of(locate(None, None))
+
+
+def command(*words):
+    return [sys.executable, "-m", "radixspec", *map(str, words), "--json"]
+
+
+def radixspec(*words, one_core=False):
+    """The report, and the wall time."""
+    pin = (lambda: os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])) if one_core else None
+    begun = time.monotonic()
+    done = subprocess.run(command(*words), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, preexec_fn=pin)
+    report = json.loads(done.stdout)
+    assert not report["errors"], report["errors"]
+    return report, time.monotonic() - begun
+
+
+def script(name, *words, **environment):
+    words = [sys.executable, HERE / name, *map(str, words)]
+    done = subprocess.run(words, capture_output=True, text=True, env=os.environ | environment, check=True)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def changed(report):
+    return [row for row in report["mutants"] if row["verdict"] in ("killed", "survived")]
+
+
+def show_kills(name, report):
+    print(f"{name}:", report["sections"][0], sep="\n", flush=True)
+
+
+def kills(seed):
+    show_kills("lines of every tier", radixspec("mutate", "--seed", seed)[0])
+
+
+def lower(seed):
+    show_kills("host and storage lines", radixspec("mutate", "--lines", "lower", "--seed", seed)[0])
+
+
+def device(seed):
+    report, _ = radixspec("mutate", "--lines", "device", "--tiers", "device", "--seed", seed)
+    show_kills("device-tier lines", report)
+    rows, traced = changed(report)[:MUTANTS_FOR_THE_PEER], script("peer.py", TRACED="1")
+    print(f"statements of the core and components that the peer reaches: {traced['statements']:.0%}")
+    reached = set(traced["points"])
+    # A mutant on a line that the peer never executes needs no run.
+    lines = [point(row["file"], mutants_of(PACKAGE / row["file"])[row["index"]].line) for row in rows]
+    Path("reached.json").write_text(json.dumps([row for row, line in zip(rows, lines, strict=True) if line in reached]))
+    theirs = script("peer.py", "reached.json", max(BUDGETS))
+    for budget in BUDGETS:
+        ours, peer = (
+            sum(it is not None and it <= budget for it in times) for times in ([row["seconds"] for row in rows], theirs)
+        )
+        print(f"killed in {budget} s of {len(rows)}: radixspec {ours}, peer {peer}, ratio {ours / peer:.2f}")
+
+
+def shrinking(seed):
+    """The faults that the tests plant, found by cases that the tests do not use."""
+    sys.path.insert(0, str(HERE.parent / "tests"))
+    from faults import FAULTS
+    from scratch import switched_sglang
+
+    from radixspec.campaign import Campaign
+    from radixspec.differential.gate import gate_cases
+    from radixspec.differential.known import load_known
+    from radixspec.differential.messages import Setup
+    from radixspec.differential.target import started
+    from radixspec.report import Report
+
+    copy, switch = switched_sglang(Path.cwd(), {name: fault.edits for name, fault in FAULTS.items()})
+    findings = []
+    with started(Setup(str(copy), ("python",), "cpu", ("device", "host", "storage"), 1, load_known())) as target:
+        for name, fault in FAULTS.items():
+            switch.write_text(name)
+            report = Report()
+            cases = gate_cases(seed, tuple(fault.tiers.split(",")))
+            Campaign(target, report, Path("out"), lambda: None).run(cases, lambda report=report: bool(report.new))
+            findings += report.new
+    ops, seconds = zip(*((len(each.case.ops), each.shrink_seconds) for each in findings), strict=True)
+    print(f"planted faults found: {len(findings)} of {len(FAULTS)}")
+    print(f"shrunk to: median {statistics.median(ops)} operations, most {max(ops)}")
+    print(f"shrunk in: median {statistics.median(seconds):.1f} s, longest {max(seconds):.1f} s")
+
+
+def speed(seed):
+    def steps_per_second(jobs, one_core=False):
+        options = ("--seed", seed, "--budget", FUZZ_SECONDS, "--jobs", jobs)
+        return radixspec("fuzz", *options, one_core=one_core)[0]["steps"] / FUZZ_SECONDS
+
+    bare, one, two = script("bare.py", seed, FUZZ_SECONDS / 2), steps_per_second(1, True), steps_per_second(2)
+    print(f"steps a second: bare {bare:.0f}, fuzz on one core {one:.0f}, on two {two:.0f}")
+    print(f"fuzz over bare: {bare / one:.2f}; two workers over one: {two / one:.2f}")
+    for shape, sizes in (("deep", (100, 1000)), ("wide", (300, 3000)), ("long", (2000, 20_000))):
+        print(f"{shape} over bare:", {size: round(script("bare.py", seed, 0, shape, size), 1) for size in sizes})
+
+
+def commands(_):
+    begun = time.monotonic()
+    subprocess.run(
+        [sys.executable, "-c", "import sglang.srt.managers.schedule_batch, sglang.srt.mem_cache.unified_radix_cache"],
+        capture_output=True,
+        check=True,
+    )
+    print(f"import of SGLang's cache and batch: {time.monotonic() - begun:.1f} s")
+    case = BUNDLED.with_name("cases") / "state-cost-tie.json"
+    sizing = "--max-total-tokens 433919 --chunked-prefill-size 2048 --max-mamba-cache-size 165 --chain-tokens 80000"
+    for words in (
+        ("replay", case),
+        ("export", case, "--base", PACKAGE),
+        ("check", "--jobs", 2),
+        ("prove", "--jobs", 2),
+        ("diff", "--base", PACKAGE, "--jobs", 2),
+        ("explore", "--depth", 3, "--jobs", 2),
+        ("explore", "--depth", 4, "--jobs", 2),
+        ("capacity", *sizing.split(), "--chains", 6),
+        ("capacity", *sizing.split(), "--chains", 60),
+    ):
+        report, seconds = radixspec(*words)
+        print(
+            f"{words[0]} {str(words[-1])[-12:]}: {seconds:.1f} s, {report['verdict']}, {report['steps']} steps",
+            flush=True,
+        )
+
+
+def campaign(seed):
+    """Thirty minutes on one worker."""
+    fuzz = subprocess.Popen(
+        command("fuzz", "--seed", seed, "--budget", 1800, "--jobs", 1),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+    )
+    sizes = []
+    for _ in range(6):
+        time.sleep(295)
+        family = [psutil.Process(fuzz.pid), *psutil.Process(fuzz.pid).children(recursive=True)]
+        sizes.append(sum(each.memory_full_info().pss for each in family) >> 20)
+    report = json.loads(fuzz.communicate()[0])
+    points = set(json.loads(Path("out/campaign.state").read_text())["points"])
+    print(
+        f"MiB every five minutes: {sizes}",
+        report["summary"],
+        *(each["story"] for each in report["findings"] if not each["known"]),
+        sep="\n",
+    )
+    print(f"statements of the core and components reached: {statement_share(PACKAGE, points):.0%}")
+
+
+PARTS = {part.__name__: part for part in (kills, device, lower, shrinking, speed, commands, campaign)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)} (default: all)")
+    parser.add_argument("--seed", type=int, default=2027)
+    options = parser.parse_args()
+    for chosen in [PARTS[name] for name in options.parts or PARTS]:
+        with tempfile.TemporaryDirectory() as folder:
+            os.chdir(folder)
+            chosen(options.seed)
