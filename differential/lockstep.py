@@ -112,6 +112,7 @@ class Lockstep:
             except Exception as error:
                 calls = flatten(subject.deployment.ranks[0].log.take())
                 self.reached = set(situations_in(call for call in calls if call.result))
+                self._count_situations()
                 self._crashed(error, subject.core)
                 return
         self.outcome.steps += self.subjects[0].deployment.ranks[0].log.take_activity()
@@ -137,8 +138,7 @@ class Lockstep:
         admissions = (call.result for call in seen[0][0].calls if call.name == "admission")
         self.outcome.hit_tokens += sum(result["hit"] for result in admissions if result["admitted"])
         self.outcome.kernels |= seen[0][0].kernels
-        for name in self.reached:
-            self.outcome.situations[name] += 1
+        self._count_situations()
         by_core = {subject.core: ranks[0] for subject, ranks in zip(self.subjects, seen, strict=True)}
         if self.watch.record:
             self.outcome.ending = [*self.outcome.ending[-2:], state_digest(seen[0][0], operation)]
@@ -151,6 +151,10 @@ class Lockstep:
                 else self.subjects[0].examiners[0].shadow.snapshot()
             )
             self.outcome.frames.append(frame(by_core, spec))
+
+    def _count_situations(self) -> None:
+        for name in self.reached:
+            self.outcome.situations[name] += 1
 
     def _examine(
         self, subject: Subject, ranks: list[Observation], first: list[Observation], operation: str

@@ -63,15 +63,21 @@ def of_match(inputs: Inputs) -> Iterator[Case]:
 
 
 def of_insert(inputs: Inputs) -> Iterator[Case]:
-    """The second of two like requests decodes until its floor is the counterexample's, and then finishes."""
+    """A server's prev_prefix_len never lies inside a node, so a longer span without one is tried too."""
     page, floor, end = inputs.get("page", 1), inputs.get("floor", 1), inputs.get("end", 2)
-    shared = min(inputs.get("prev_prefix_len", 0), end - page)
+    locked = bool(inputs.get("locked"))
+    yield from _overlap(page, floor, end, min(inputs.get("prev_prefix_len", 0), end - page), locked)
+    yield from _overlap(page, floor, 2 * end, 0, locked)
+
+
+def _overlap(page: int, floor: int, end: int, shared: int, locked: bool) -> Iterator[Case]:
+    """The second of two like requests decodes until its floor is the counterexample's, and then finishes."""
     window = max(end - floor, page)
     if (length := floor + window + page) > MOST_TOKENS:
         return
     config = Config(page=page, window=window, full_pages=_roomy(length, page), swa_pages=_roomy(length, page))
     second: list[Op] = [Admit((Prompt("r2", _key(shared + 1)),)), Decode(("r2",), (1,) * (length - shared))]
-    held: list[Op] = [Lock("reader", _key(end))] * bool(inputs.get("locked"))
+    held: list[Op] = [Lock("reader", _key(end))] * locked
     for lost in ([], [Evict(swa=1)]):
         first: list[Op] = [_served("r1", length + window), Match(_key(end)), *lost]
         yield make_case(config, *second, *first, *held, Finish("r2"))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from radixspec.models import requests
 from radixspec.models.requests import Published, Request, Serving
-from radixspec.models.tree import SWA, Prefix
+from radixspec.models.tree import MAMBA, SWA, Prefix
 
 from .observation import Call, Observation, Snapshot, flatten
 from .stamps import stamps_of
@@ -46,6 +46,12 @@ class Step:
 def published_by(checkpoint: Call) -> list[Published]:
     inserts = [call.args for call in checkpoint.inner if call.name == "insert" and call.args["key"].units]
     return [Published(*(args[name] for name in Published._fields)) for args in inserts]
+
+
+def _slot_was_near(checkpoint: Call) -> bool:
+    """Whether its eviction was right to come up empty is for the eviction's own duty to say."""
+    in_vain = any(call.name == "eviction" and not call.result["evicted"].get(MAMBA) for call in checkpoint.inner)
+    return bool(checkpoint.result["states_left"]) and not in_vain
 
 
 class History:
@@ -95,7 +101,9 @@ class History:
                 if args["stop"]:
                     requests.stop_at(self.serving, request, args["stop"])
                 # A checkpoint is optional: it is skipped when no slot can be had for the state.
-                had_slot = args["finished"] or call.result["states_left"] or any(c.name == "insert" for c in call.inner)
+                had_slot = (
+                    args["finished"] or any(inner.name == "insert" for inner in call.inner) or _slot_was_near(call)
+                )
                 expected = requests.checkpoint(self.serving, request, args["finished"], bool(had_slot))
                 if self.predates_spec:
                     expected = published_by(call)  # when to publish was decided otherwise then

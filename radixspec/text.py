@@ -65,7 +65,7 @@ def _notes(report: Report, command: str) -> list[str]:
     notes += [f"{count} cases were skipped: this SGLang lacks {name}" for name, count in report.skipped.items()]
     if report.about and report.about.predates_spec and command != "diff":
         notes.append("this SGLang is older than the spec, so it is judged by contracts, parity and proofs alone")
-    if report.about and report.about.rust_binary and command != "export":
+    if report.about and report.about.rust_binary and command not in ("export", "capacity"):
         notes.append(f"Rust core: {report.about.rust_binary}")
     return notes + report.notes
 

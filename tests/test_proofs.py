@@ -1,8 +1,9 @@
 """prove and check, as a user runs them: they pass on the real SGLang, and name the input of a planted fault."""
 
 import pytest
-from radixspec.differential.known_refutations import load_known_refutations
 from scratch import Edit, new_findings, radixspec, report_of, scratch_sglang
+
+from radixspec.differential.known import load_known
 
 GATE = ("mem_cache/kv_cache_builder.py", "swa_gates_tree_prefix_match")
 MODE_RULE = ("arg_groups/hicache_hook.py", "validate_hicache_host_memory_mode")
@@ -41,7 +42,7 @@ FAULTS = {
 def test_prove_passes_and_says_how_each_obligation_was_settled(tmp_path):
     report = report_of("prove", "--jobs", 1, cwd=tmp_path, status=0)
 
-    assert {finding["id"] for finding in report["findings"]} == {entry.id for entry in load_known_refutations()}
+    assert {finding["id"] for finding in report["findings"]} == {entry.id for entry in load_known().obligations}
     assert {obligation["status"] for obligation in report["obligations"]} == {"proved", "known"}
     assert all(obligation["bounds"] for obligation in report["obligations"])
     methods = {obligation["name"]: obligation["method"] for obligation in report["obligations"]}

@@ -3,9 +3,9 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from radixspec.differential.known_refutations import load_known_refutations
 
 from radixspec.differential.config import TIERS
+from radixspec.differential.known import load_known
 from radixspec.invariants.proofs import gates, insert_split, launches, solver, stages, validators
 from radixspec.invariants.proofs.evidence import Counterexample, Row, Scope, enumerated
 from radixspec.invariants.proofs.solver import HOLDS, prove
@@ -113,7 +113,7 @@ def test_choice_that_the_spec_lacks_is_named():
 
 
 def test_known_refutation_hides_only_its_own_inputs():
-    (entry,) = [entry for entry in load_known_refutations() if entry.id == "stage-without-mamba-layers"]
+    (entry,) = [entry for entry in load_known().obligations if entry.id == "stage-without-mamba-layers"]
     found = Counterexample({"model": "Mamba", "lacks": "mamba"}, entry.field)
     assert entry.covers(entry.check, found)
     assert not entry.covers(entry.check, found._replace(inputs={"model": "Mamba", "lacks": ""}))

@@ -106,7 +106,7 @@ def installed(device: str, ring: bool) -> Iterator[None]:
 
 @contextmanager
 def repeatable_addresses() -> Iterator[None]:
-    """Sessions walk sets of nodes, whose order follows memory addresses. These are as arbitrary, but the same each run."""
+    """Sessions walk sets of nodes, whose order follows memory addresses. These are as arbitrary, but repeat."""
     addresses, create = Random(0), UnifiedTreeNode.__init__
 
     def create_somewhere(node: Any, *args: Any, **kwargs: Any) -> None:
