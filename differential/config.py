@@ -29,6 +29,7 @@ class Config(Record, frozen=True):
     ring: bool = False
     mamba: Literal["no_buffer", "extra_buffer"] | None = None
     eagle: bool = False
+    media: bool = False
     sessions: bool = False
     policy: Policy = "lru"
     policy_threshold: Annotated[int, Meta(ge=0, le=MAX_POOL_TOKENS)] = 2
@@ -86,6 +87,7 @@ class Config(Record, frozen=True):
             and self.policy in ("joint_lru", "state_cost"),
             "host_only_states needs mamba and a host cache": self.host_only_states
             and not (self.mamba and self.write_policy and not self.buffer_only),
+            "media is not used with eagle or kv_events": self.media and (self.eagle or self.kv_events),
             "prefix_keys needs storage": self.prefix_keys and not self.storage,
             "ring has one pool shape": self.ring
             and (self.attention, self.dtype, self.heads, self.first_layer, self.io_backend, self.host_layout)

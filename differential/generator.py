@@ -57,6 +57,7 @@ def draw_config(rng: Random, tiers: tuple[str, ...] = TIERS) -> Config:
     tier = rng.choice([tier for tier in ("device",) * 4 + ("host",) * 3 + ("storage",) * 2 if tier in tiers])
     if tier != "device":
         options |= _draw_lower_tiers(rng, tier, options)
+    options["media"] = not (options["eagle"] or options.get("kv_events")) and chance(0.12)
     return Config(**options)
 
 

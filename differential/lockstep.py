@@ -173,7 +173,8 @@ class Lockstep:
             found, reached = examiner.examine(seen, operation)
             violations += found
             self.reached |= reached
-        if len(ranks) > 1:
+        # Each rank has pools and a storage of its own, so slot numbers and stored pages may differ.
+        if len(ranks) > 1 and digests(ranks[0]) | {"stored": 0} != digests(ranks[1]) | {"stored": 0}:
             apart = next(step_differences("contract", ("rank 0", "rank 1"), *map(_decisions, ranks)), None)
             violations += [replace(apart, check="rank-agreement")] if apart else []
         return violations

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from random import Random
+from typing import Any
 
 from msgspec import structs
 
@@ -41,9 +42,10 @@ def extreme(rng: Random, shape: Shape, size: int, tiers: tuple[str, ...]) -> Cas
     """The shape is built, pushed off the device, and asked for again."""
     drawn = draw_config(rng, tiers)
     pages = min(2 * size + 16, MAX_POOL_TOKENS // drawn.page)
-    roomy = {"full_pages": pages, "swa_pages": pages, "states": min(size + 16, 4096), "host_ratio": 2.0}
-    config = Config(**structs.asdict(drawn) | roomy | {"checkpoint_level": 3, "ranks": 1})
+    roomy: dict[str, Any] = {"full_pages": pages, "swa_pages": pages, "states": min(size + 16, 4096), "host_ratio": 2.0}
+    roomy |= {"checkpoint_level": 3, "ranks": 1}
+    config = Config(**structs.asdict(drawn) | roomy)
     building = shape(size, config.page)
     first = next(op.prompt.key.tokens for op in building if isinstance(op, ops.Arrive))
-    leaving = [ops.Settle(), ops.Evict(full=pages * config.page)]
+    leaving: list[ops.Op] = [ops.Settle(), ops.Evict(full=pages * config.page)]
     return make_case(config, *building, *leaving, *_served(size + 1, (*first, 3)))

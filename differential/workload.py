@@ -32,6 +32,7 @@ class Workload:
         weights = {
             self.admit: 8, self.decode: 5, self.finish: 5, self.abort: 0.7, self.retract: 0.7, self.arrive: 0.7,
             self.match: 2, self.lock: 1.2, self.unlock: 1.2, self.evict: 3, self.flush: 0.1, self.twins: 1,
+            self.split_under_lock: 0.6,
         }  # fmt: skip
         if config.write_policy:
             weights |= {self.land: 2, self.poll: 2, self.settle: 2, self.evict_host: 1.2, self.demote_and_return: 3}
@@ -89,7 +90,8 @@ class Workload:
         base = max(self.rng.choices(self.texts[-6:], k=2), key=lambda key: len(key.tokens))
         tail = self._tokens(self.rng.choice([1, 2, 1 + (self.config.window or 0)]))
         namespace = self.rng.choice([base.namespace] * 3 + self.namespaces[1:])
-        return ops.Key(base.tokens[: 2 * self.longest] + tail, *namespace)
+        kept = self.rng.choice([2 * self.longest] * 3 + [self._length(len(base.tokens))])
+        return ops.Key(base.tokens[:kept] + tail, *namespace)
 
     def _prompt(self, key: ops.Key | None = None, ends: bool | None = None) -> ops.Prompt:
         self.names += 1
@@ -210,6 +212,22 @@ class Workload:
         host = bool(self.config.write_policy) and self.rng.random() < 0.5
         skip_state = bool(self.config.mamba) and not host and self.rng.random() < 0.3
         self.script.append(ops.Lock(self.holders[-1], self._key(), host, skip_state))
+
+    def split_under_lock(self) -> None:
+        """Both halves of a locked node must outlast an eviction of everything else."""
+        if not self.texts:
+            return
+        rng, config, key = self.rng, self.config, self.rng.choice(self.texts[-3:])
+        host = bool(config.write_policy) and rng.random() < 0.6
+        if host:
+            self._leave_device(thoroughly=True)
+        self.names += 1
+        self.holders.append(f"h{self.names}")
+        head = ops.Key(key.tokens[: len(key.tokens) - config.page * rng.randint(1, 3)], *key.namespace)
+        component: Any = rng.choice(config.settings().components)
+        everything = config.full_pages * config.page
+        eviction = ops.EvictHost(component, everything) if host else ops.Evict(**{component: everything})
+        self.script += [ops.Lock(self.holders[-1], key, host), ops.Match(head), eviction]
 
     def unlock(self) -> None:
         if self.holders:

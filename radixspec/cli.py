@@ -9,6 +9,7 @@ import sys
 import time
 from argparse import Namespace
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from pkgutil import resolve_name
 
@@ -94,10 +95,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         verdict = "fail" if document["verdict"] == "fail" else "error"
         document |= {"verdict": verdict, "errors": [*document["errors"], str(error)]}
 
-    if "--json" in arguments:
-        print(json.dumps(document, indent=2))
-    elif words:
-        print(words)
+    with suppress(BrokenPipeError):  # as under `| head`
+        if output := json.dumps(document, indent=2) if "--json" in arguments else words:
+            print(output, flush=True)
     for error_text in document["errors"][:3]:
         print(f"radixspec: {error_text}", file=sys.stderr)
     return EXIT_STATUS[document["verdict"]]

@@ -56,7 +56,34 @@ FAULTS = {
     "optional_checkpoint_raises": fault(
         "device,host", "no-exception",
         MAMBA, "prepare_for_caching_req", "_try_alloc_mamba_slot", "_alloc_mamba_slot"),
+    "images_share_a_key": fault(
+        "device", "content result hits-kept lock-holders",
+        "multimodal/cache/prefix_identity.py", "common_prefix", "", "return length"),
+    "drafts_past_the_stop_are_published": fault(
+        "device", "checkpoint",
+        "managers/req.py", "owned_kv_len", "", "return self.kv.kv_committed_len"),
+    "closed_session_keeps_its_references": fault(
+        "device", "sanity-check no-exception",
+        BASE, "release_session", "self._dec_session_coverage(session_id, leaf)", "pass"),
+    "decode_retracts_with_room": fault(
+        "device", "eviction",
+        "mem_cache/allocator/base.py", "check_decode_capacity", ">= num_tokens", "> num_tokens"),
+    "total_size_skips_children": fault(
+        "device", "tree-structure",
+        CORE, "total_size", "stack.append(child)", "pass"),
 
+    "backup_refused_with_room": fault(
+        "host", "write-policy",
+        "mem_cache/hybrid_cache/hybrid_cache_controller.py", "HybridCacheController.write", "", "return None"),
+    "backup_gets_no_slots_for_a_window": fault(
+        "host", "no-exception",
+        "mem_cache/pool_host/group.py", "resolve_host_transfers", "entry is None", "True"),
+    "added_state_is_not_backed_up": fault(
+        "host", "write-policy",
+        CACHE, "_build_node_backup_spec", " and not comp_xfers", ""),
+    "host_only_state_is_never_copied": fault(
+        "host", "content",
+        MAMBA, "_backup_mamba_slot", "", "return"),
     "host_tier_fills_and_is_never_read": fault(
         "host", "hits-kept result",
         SWA, "create_match_validator", "self.gates_prefix_match",
@@ -107,6 +134,12 @@ FAULTS = {
     "storage_keys_ignore_namespace": fault(
         "storage", "content storage",
         "mem_cache/utils.py", "storage_namespace_seed", "", "return None"),
+    "write_lacks_its_prefix_keys": fault(
+        "storage", "storage",
+        CORE, "UnifiedTreeNode.get_prefix_hash_values", "", "return []"),
+    "window_gap_is_not_mended": fault(
+        "storage", "storage",
+        CACHE, "_record_storage_swa_gap", "", "return"),
     "storage_is_never_read": fault(
         "storage", "storage",
         CACHE, "prefetch_from_storage", "", "return None"),

@@ -116,6 +116,7 @@ def build(config: Config, core: str, device: str, server_args: Any, storage: Pat
         tp_cache_group=group,
         eviction_policy=config.policy,
         eviction_policy_config=config.policy_config,
+        enable_media_prefix=config.media,
         enable_session_radix_cache=config.sessions,
         enable_kv_cache_events=config.kv_events,
         enable_mamba_extra_buffer=config.mamba == "extra_buffer",

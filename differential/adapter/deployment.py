@@ -15,7 +15,7 @@ from radixspec.differential import operations as ops
 from radixspec.differential.config import Config
 from radixspec.invariants.observation import Observation
 
-from . import kernels, standins
+from . import kernels, media, standins
 from .baton import Baton, two_ranks
 from .build import build, configured
 from .rank import Rank
@@ -118,6 +118,8 @@ def deployed(config: Config, device: str) -> Iterator[Callable[[str], Deployment
         server_args = undo.enter_context(configured(config, device))
         if config.write_policy:
             undo.enter_context(kernels.watched(config, device))
+        if config.media:
+            undo.enter_context(media.enabled())
         if config.sessions:
             undo.enter_context(standins.repeatable_addresses())
         if config.ranks > 1:

@@ -29,7 +29,9 @@ def as_violation(error: Exception) -> Violation:
         frame for frame in frames if frame in theirs or (frame in ours and "call(*args" not in (frame.line or ""))
     ]
     message = f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:160]}"
-    if last_word and last_word[-1] in ours and isinstance(error, _SIGNS_OF_A_CHANGED_API):
+    # A None where a value belongs is a wrong value, and no new interface.
+    is_unknown_api = isinstance(error, _SIGNS_OF_A_CHANGED_API) and "NoneType" not in message
+    if last_word and last_word[-1] in ours and is_unknown_api:
         frame = last_word[-1]
         raise CannotCheck(
             f"this SGLang's API is not the one that radixspec knows. {message}\n"

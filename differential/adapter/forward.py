@@ -14,7 +14,7 @@ from radixspec.invariants.observation import Pool
 from radixspec.invariants.stamps import stamps_of
 from radixspec.models.tree import DEVICE, FULL, MAMBA, SWA, key_of
 
-from . import memory
+from . import media, memory
 from .build import LAYERS_PER_POOL, Stack, layers_of
 from .log import CallLog
 
@@ -45,8 +45,10 @@ class Model:
             slots = {FULL: row}
             if SWA in self.lanes:
                 slots[SWA] = [mapping[slot] for slot in row[max(start - (stack.config.window or 0), 0) :]]
-            request.output_ids.extend(outputs[index])
-            tokens, namespace = request.origin_input_ids + request.output_ids, (request.extra_key, request.cache_salt)
+            output = tuple(map(media.as_output, outputs[index]))
+            request.output_ids.extend(output)
+            tokens = media.decode(request.origin_input_ids + request.output_ids, request, "media_prefix_identity")
+            namespace = request.extra_key, request.cache_salt
             own = stamps_of(key_of(tokens, namespace, 1, stack.config.eagle))
             written += own[start:end]
             if MAMBA in self.lanes:
@@ -59,7 +61,7 @@ class Model:
                 for component, read in slots.items()
             }
             self.log.note(
-                "forward", request=request.rid, start=start, end=end, tracked=tracked[index], output=outputs[index]
+                "forward", request=request.rid, start=start, end=end, tracked=tracked[index], output=output
             ).result = {"slots": slots, "seen": seen}
         self._write_kv(batch.out_cache_loc, written)
         if states:

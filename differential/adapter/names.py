@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from array import array
 from typing import Any
 
 from sglang.srt.mem_cache.radix_cache import RadixKey
 
 from radixspec.models.tree import ROOT, Namespace, Prefix, key_of
 
+from . import media
+
 UNKNOWN = Prefix(("no key reaches this node", None), (-1,))
 
 
 def radix_key(tokens: Any, namespace: Namespace, bigram: bool = False) -> Any:
-    return RadixKey(array("q", tokens), extra_key=namespace[0], cache_salt=namespace[1], is_bigram=bigram)
+    ids, identity = media.encode(tokens)
+    return RadixKey(ids, extra_key=namespace[0], cache_salt=namespace[1], is_bigram=bigram, **identity)
 
 
 def key_for(prefix: Prefix) -> Any:
@@ -36,7 +38,8 @@ class Names:
         self.known = {self.core.root_node_handle(): ROOT}
 
     def key(self, key: Any) -> Prefix:
-        return key_of(key.raw_token_ids(), (key.extra_key, key.cache_salt), self.page, self.bigram)
+        tokens = media.decode(key.raw_token_ids(), key, "media_identity")
+        return key_of(tokens, (key.extra_key, key.cache_salt), self.page, self.bigram)
 
     def learn_path(self, node_id: int | None) -> None:
         if node_id is not None:

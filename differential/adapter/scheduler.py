@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from array import array
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -23,6 +22,7 @@ from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from radixspec.differential.operations import VOCABULARY, Prompt
 from radixspec.models.tree import MAMBA
 
+from . import media
 from .build import Stack
 from .forward import Model
 from .log import CallLog
@@ -73,10 +73,13 @@ class Scheduler:
         if prompt.request in self.prompts or not prompt.key.tokens:
             return
         key = self.prompts.setdefault(prompt.request, prompt).key
+        ids, identity = media.encode(key.tokens)
         request = Req(
-            prompt.request, "", array("q", key.tokens), SamplingParams(),
+            prompt.request, "", ids, SamplingParams(),
             extra_key=key.extra_key, cache_salt=key.salt, priority=prompt.priority,
         )  # fmt: skip
+        if identity:
+            request.media_prefix_identity = identity["media_identity"]
         if prompt.session and self.stack.config.sessions:
             request.session_id = prompt.session
             request.session_generation = self.cache.ensure_session_generation(prompt.session)
@@ -273,6 +276,7 @@ class Scheduler:
                 extra_key=request.extra_key,
                 cache_salt=request.cache_salt,
                 storage_hit_end=hit_end,
+                **({"media_identity": request.media_prefix_identity} if self.stack.config.media else {}),
             )
 
     def _look_up(self, request: Any, **options: Any) -> None:

@@ -54,9 +54,8 @@ class Transfers:
             backend.batch_exists_v2 = partial(self._query, backend.batch_exists_v2)
 
     def _query(self, call: Callable[..., Any], keys: list[str], *args: Any, **kwargs: Any) -> Any:
-        given = (getattr(each, "prefix_keys", False) for each in (*args, *kwargs.values()))
-        if (before := next((each for each in given if each is not False), False)) is not False:
-            self.log.note("key_chain", access="query", before=list(before or ()), own=list(keys))
+        for info in (each for each in (*args, *kwargs.values()) if hasattr(each, "prefix_keys")):
+            self.log.note("key_chain", access="query", before=list(info.prefix_keys or ()), own=list(keys))
         return call(keys, *args, **kwargs)
 
     def _queue_copy(self, call: Callable[..., Any], direction: str, *args: Any, **kwargs: Any) -> Any:

@@ -84,8 +84,8 @@ def _new_cache(new_cache: Any, config: Config, core: str, params: Any) -> Any:
         raise NotOffered(f"the {config.policy} threshold")
     if config.policy not in utils._EVICTION_POLICY_FACTORIES:
         raise NotOffered(f"the {config.policy} policy")
-    if not config.is_modelled or config.prefix_keys:
-        raise NotOffered("sessions, host-only states or prefix keys in their present form")
+    if not config.is_modelled or config.prefix_keys or config.media:
+        raise NotOffered("sessions, host-only states, media or prefix keys in their present form")
     if config.ring and not params.token_to_kv_pool_allocator.swa_req_ring:
         raise NotOffered("the ring")
     params.tree_components = tuple(TYPES[name] for name in config.settings().components)
