@@ -79,6 +79,8 @@ class Config(Record, frozen=True):
             "a layer holds at most 1 GiB": pool_tokens * self.heads * self.head_bytes > 1 << 30,
             "a pool needs at least 2 pages": min(self.full_pages, self.swa_pages) < 2,
             "mamba 'no_buffer' needs page 1": self.mamba == "no_buffer" and self.page > 1,
+            "one of state_chunk and page must divide the other": self.mamba
+            and max(self.state_chunk, self.page) % min(self.state_chunk, self.page),
             "mamba needs at least 4 states": self.mamba and self.states < 4,
             "eagle keys are not used with mamba": self.eagle and self.mamba,
             "ring needs a window, no mamba, and a page that is a multiple of 4": self.ring

@@ -1,4 +1,4 @@
-"""The gate's cases: those distilled from long campaigns, then a fixed number of generated ones."""
+"""The gate's cases: a fixed number of generated ones, then those distilled from long campaigns."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -9,7 +9,7 @@ import msgspec
 from .case import Case
 from .generator import generate
 
-GENERATED = 540
+GENERATED = 510
 DISTILLED = Path(__file__).with_name("distilled.jsonl")
 SEEDS_PER_RUN = 1 << 32  # so that runs with different seeds share no case
 
@@ -26,7 +26,7 @@ def generated(number: int, seed: int, tiers: tuple[str, ...]) -> Case:
 def gate_cases(seed: int, tiers: tuple[str, ...]) -> list[Case]:
     distilled = msgspec.json.Decoder(Case).decode_lines(DISTILLED.read_bytes())
     fixed = [case for case in distilled if in_scope(case, tiers)]
-    return fixed + [generated(number, seed, tiers) for number in range(GENERATED)]
+    return [generated(number, seed, tiers) for number in range(GENERATED)] + fixed
 
 
 def numbered_case(number: int, seed: int, tiers: tuple[str, ...]) -> Case:

@@ -294,6 +294,11 @@ class Workload:
         self._leave_device(thoroughly=self.rng.random() < 0.3)
         key = self._follow_up()
         self._run(*(self._prompt(key) for _ in range(self.rng.choice([1, 1, 2]))))
+        # While that load is in flight, another request wants a part of its path.
+        heads = [text for text in self.texts if 0 < len(text.tokens) < len(key.tokens) - 1]
+        heads = [text for text in heads if key.tokens[: len(text.tokens) - 1] == text.tokens[:-1]]
+        if heads and self.rng.random() < 0.6:
+            self._run(self._prompt(ops.Key(self.rng.choice(heads).tokens + self._tokens(1), *key.namespace)))
 
     def store_and_return(self) -> None:
         """Leave prefixes in storage alone, then take a prefetch some way or all the way."""

@@ -33,6 +33,7 @@ class Step:
     checkpoints: list[Checkpoint] = field(default_factory=list)
     lookups: list[tuple[Call, Prefix]] = field(default_factory=list)  # each with the key that it should use
     rooms: list[tuple[Call, list[int]]] = field(default_factory=list)  # each with its requests' lengths
+    marks: set[str] = field(default_factory=set)  # situations that only a checker can tell
     operation: str = ""
 
     @property

@@ -7,6 +7,7 @@ from radixspec.models.tree import DEVICE, FULL, HOST, MAMBA, SWA
 from .history import Step
 from .hits import fell_short
 from .observation import Call, NodeView, flatten
+from .storage import WINDOW_GAP
 from .transfers import host_fell_short
 
 
@@ -38,6 +39,11 @@ _IN_CALLS: dict[str, dict[str, Callable[[Call], object]]] = {
     "admission": {
         "admission refused": lambda call: not call.result["admitted"],
         "load-back refused": lambda call: _inside(call, "plan_load") and not _inside(call, "commit_load"),
+        "load-back of a state refused": lambda call: (
+            any(MAMBA in plan.result["sources"] for plan in _inside(call, "plan_load"))
+            and call.result["admitted"]
+            and not _inside(call, "commit_load")
+        ),
         "staged prefetch consumed": lambda call: _inside(call, "insert"),
     },
     "checkpoint": {
@@ -71,7 +77,7 @@ _IN_STEPS: dict[str, Callable[[Step], object]] = {
     "load-back pending": lambda step: "loads" in step.after.pending,
     "abort in mid-transfer": lambda step: step.operation == "abort" and step.calls and step.before.pending,
 }
-SITUATIONS = (*(name for group in _IN_CALLS.values() for name in group), *_SPLITS, *_IN_STEPS)
+SITUATIONS = (*(name for group in _IN_CALLS.values() for name in group), *_SPLITS, *_IN_STEPS, WINDOW_GAP)
 
 
 def situations_in(calls: Iterable[Call]) -> Iterator[str]:
@@ -83,6 +89,7 @@ def situations_in(calls: Iterable[Call]) -> Iterator[str]:
 
 def situations(step: Step) -> Iterator[str]:
     yield from situations_in(step.calls)
+    yield from step.marks
     for prefix, node in step.before.nodes.items():
         if step.after.nodes.get(prefix, node).length < node.length:
             yield from (name for name, test in _SPLITS.items() if test(step, node))

@@ -16,6 +16,7 @@ from .stamps import stamps_of
 from .violation import LABELS, Owed, Violation
 
 CHECK = "storage"
+WINDOW_GAP = "stored Full without a window"
 STORAGE_LOSSES = ("storage_failure", "page_lost")
 DEVICE_LOSSES = ("next_victim", "path_cap", "reset")
 
@@ -146,6 +147,7 @@ def _window_gap_is_mended(step: Step, admission: Call, prefetch: Prefetch) -> It
     """Under buffer_only, a request stops where stored Full KV lacks a window, so that the next one finds it."""
     settings, hit = step.serving.tree, admission.result["hit"]
     lacks_window = settings.buffer_only and settings.window and not settings.state_grid and prefetch.full_end > hit
+    step.marks |= {WINDOW_GAP} if lacks_window else set()
     if lacks_window and admission.result["storage_branch"] is None:
         summary = f"storage has Full KV without a window up to {prefetch.full_end}, and the request will not store one"
         yield Violation(CHECK, "window gap", summary, kind="spec")

@@ -48,7 +48,7 @@ FAULTS = {
         "device", "slot-ownership no-exception",
         "mem_cache/allocator/swa.py", "_expand_to_full_pages", "", "return indices"),
     "key_cut_at_branch_keeps_later_state": fault(
-        "device", "content checkpoint",
+        "device", "content checkpoint no-exception",
         SWA, "prepare_for_caching_req", "self.cache.is_mamba_enabled", "False"),
     "result_field_left_at_default": fault(
         "device", "result",

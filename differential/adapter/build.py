@@ -74,7 +74,7 @@ def configured(config: Config, device: str) -> Iterator[Any]:
         **config.state_flags,
         **config.hicache_flags,
     )
-    standins.set_state_chunk(server_args, config.state_chunk)
+    standins.set_state_chunk(server_args, max(config.state_chunk, config.page))
     switches = {
         envs.SGLANG_INVARIANT_CHECK: 2,
         **{getattr(envs, name): value for name, value in config.window_switches.items()},

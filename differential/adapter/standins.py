@@ -118,5 +118,5 @@ def repeatable_addresses() -> Iterator[None]:
 
 
 def set_state_chunk(server_args: Any, size: int) -> None:
-    """A server reads this from the model's configuration."""
+    """A server takes the larger of the model's chunk and the page."""
     server_args._mamba_cache_chunk_size = size
