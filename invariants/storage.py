@@ -55,6 +55,7 @@ class StorageDuties:
         self.writes: list[Write] = []
         self.prefetches: dict[str, Prefetch] = {}
         self.believed_stored: list[StoredPage] = []  # lost, and no query has shown that yet
+        self.beliefs_may_be_stale = False
 
     def check(self, step: Step) -> Iterator[Violation]:
         yield from self._backups_are_stored(step)
@@ -69,6 +70,11 @@ class StorageDuties:
             self.writes.clear()
         if settings.buffer_only and step.named("page_lost"):
             self.believed_stored += [page for name, page in step.before.stored.items() if name not in step.after.stored]
+        # buffer_only takes a window or a state for stored once its Full page is, and calls that belief advisory.
+        failed = any(call.args["access"] == "write" for call in step.named("storage_failure"))
+        self.beliefs_may_be_stale |= settings.buffer_only and failed
+        if self.beliefs_may_be_stale:
+            self.writes = [write for write in self.writes if write.component == FULL]
         if step.after.pending:
             return
         writes, self.writes = self.writes, []

@@ -24,6 +24,7 @@ WORKERS: dict[Worker, tuple[str, str]] = {
     "read": ("prefetch_buffer", "prefetch_io_aux_func"),
     "sync": ("prefetch_sync_queue", "prefetch_sync_thread_func"),
 }
+_HASH_DIGITS = 64  # with which a file's name starts
 _RESULT_QUEUES = ("prefetch_hit_queue", "ack_prefetch_queue", "ack_backup_queue", "host_mem_release_queue")
 
 
@@ -39,7 +40,6 @@ class Transfers:
         self.failures: dict[str, int] = {}
         self.stored: dict[str, StoredPage] = {}
         self.restorable: dict[str, StoredPage] = {}
-        self.companions: set[str] = set()
         for method in ("write", "load"):
             setattr(self.controller, method, partial(self._queue_copy, getattr(self.controller, method), method))
         self.copies: dict[str, dict[int, dict[str, list[int]]]] = {"write": {}, "load": {}}
@@ -181,7 +181,7 @@ class Transfers:
             self.failures[access] -= 1
             if self.failures[access] < 0:
                 del self.failures[access]
-                self.log.note("storage_failure")
+                self.log.note("storage_failure", access=access)
                 return failed
         return call(*args, **kwargs)
 
@@ -189,10 +189,10 @@ class Transfers:
         assert self.folder is not None
         pages = {path.name: self.stored.get(path.name) or self._read_page(path) for path in self.folder.iterdir()}
         self.stored = dict(sorted(pages.items()))
-        # A ring's page is several files, and cannot be restored without each of them.
-        self.companions |= {name for name, page in pages.items() if not page.component}
-        torn = {name.partition(".")[0] for name in self.companions - pages.keys()}
-        self.restorable = {name: page for name, page in self.stored.items() if name.partition(".")[0] not in torn}
+        # A ring's page is a file for each host pool, and cannot be restored without each of them.
+        files = Counter(name[:_HASH_DIGITS] for name in pages)
+        needed = len(self.cache.host_pool_group.entries) if self.stack.config.ring else 1
+        self.restorable = {name: page for name, page in self.stored.items() if files[name[:_HASH_DIGITS]] >= needed}
 
     def _read_page(self, path: Path) -> StoredPage:
         """A file's name carries its pool's, except for the first pool."""
