@@ -190,7 +190,7 @@ class Lockstep:
         self.over = True
 
     def _record(self, violation: Violation, core: str) -> None:
-        reached = self.reached | {f"earlier: {name}" for name in self.outcome.situations}
+        reached = self.reached | {f"earlier: {name}" for name in (*self.outcome.situations, *self.reached)}
         covering = (entry.id for entry in self.watch.known if entry.covers(violation, self.config, reached))
         known = next(covering, None)
         failure = Failure(violation, self.index, core, known)

@@ -19,6 +19,12 @@ def _below_floor(call: Call) -> bool:
     return bool(call.args["shared"] < min(call.args["floor"], call.result.get("overlap", 0)))
 
 
+def _saves_off_the_page_grid(step: Step) -> bool:
+    page = step.serving.tree.page
+    saves = [(call.args["start"], call.args["tracked"]) for call in step.named("forward") if call.args["tracked"]]
+    return any(tracked % page == start % page > 0 for start, tracked in saves)
+
+
 # By the name of a call: the situations that it can show.
 _IN_CALLS: dict[str, dict[str, Callable[[Call], object]]] = {
     "match": {
@@ -74,6 +80,7 @@ _SPLITS: dict[str, Callable[[Step, NodeView], object]] = {
     "split of a host-only node": lambda step, node: (DEVICE, FULL) not in node.slots,
 }
 _IN_STEPS: dict[str, Callable[[Step], object]] = {
+    "state saved after a chunk that ends inside a page": _saves_off_the_page_grid,
     "load-back pending": lambda step: "loads" in step.after.pending,
     "abort in mid-transfer": lambda step: step.operation == "abort" and step.calls and step.before.pending,
 }
