@@ -20,7 +20,7 @@ from radixspec.differential.outcome import Failure
 
 from .commands import check
 from .report import Refutation, Report
-from .session import head_of, start
+from .targets import head_of, start
 
 # An entry is narrowed to the values of these that all its cases share, if there are enough cases to tell.
 _DECIDING = ("policy", "write_policy", "mamba", "ring", "buffer_only", "storage", "eagle")

@@ -11,7 +11,7 @@ from radixspec.differential.sources import locate
 
 from .commands import one_case
 from .report import Report
-from .session import start
+from .targets import start
 
 
 def bisect(options: Namespace, report: Report) -> None:

@@ -20,8 +20,8 @@ from . import changes
 from .baseline import Baseline
 from .campaign import MOST_DEATHS, Campaign
 from .report import Refutation, Refuted, Report
-from .session import base_of, campaign_on, describe_run, head_of, kept, start
 from .sizing import forecast, sizing_of
+from .targets import base_of, campaign_on, describe_run, head_of, kept, start
 
 if TYPE_CHECKING:
     from .proving import Proofs

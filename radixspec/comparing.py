@@ -27,8 +27,8 @@ from radixspec.invariants.violation import Violation
 
 from .commands import one_case, saved_cases
 from .report import Report
-from .session import base_of, campaign_on, head_of, start
 from .story import tell_config
+from .targets import base_of, campaign_on, head_of, start
 
 SHRINK_ATTEMPTS = 250
 _TREES: tuple[dict[str, Any], ...] = ({}, {"window": 4}, {"mamba": "no_buffer"}, {"window": 4, "mamba": "no_buffer"})

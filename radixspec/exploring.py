@@ -13,8 +13,8 @@ from radixspec.differential.outcome import Outcome
 
 from .campaign import Campaign
 from .report import Report
-from .session import campaign_on, head_of, start
 from .story import tell_config
+from .targets import campaign_on, head_of, start
 
 _TINY: dict[str, Any] = {"full_pages": 7, "swa_pages": 7, "rows": 2, "states": 6, "checkpoint_level": 3}
 _SHAPES: tuple[dict[str, Any], ...] = (

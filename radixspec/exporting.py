@@ -27,8 +27,8 @@ from radixspec.differential.target import Target
 from .commands import one_case
 from .report import Report
 from .reproducer import Script, component_type, key_arguments, render
-from .session import base_of, describe_run, head_of, start
 from .story import tell_config
+from .targets import base_of, describe_run, head_of, start
 
 MOST_KEYS = 6
 MOST_VICTIMS = 3
@@ -136,6 +136,8 @@ class Search:
             yield ["server.cache.sanity_check()"]
         if violation.check == "content" and not self.case.config.ring:
             yield ["self.assertEqual(server.misread, [])"]
+        if violation.field.startswith("prefix keys"):
+            yield ["self.assertEqual(len(server.prefix_keys), server.pages_matched)"]
         if violation.check == "event-mirror":
             cached = "server.cache.full_evictable_size() + server.cache.full_protected_size()"
             yield [

@@ -26,7 +26,7 @@ from radixspec.differential.variation import vary
 
 from .campaign import Campaign
 from .report import Report
-from .session import campaign_on, head_of, start
+from .targets import campaign_on, head_of, start
 
 STATE_FILE = "campaign.state"
 FORMAT: Literal[1] = 1

@@ -21,7 +21,7 @@ from radixspec.differential.tracing import CACHE_FILES, point
 
 from . import changes
 from .report import Report
-from .session import base_of, describe_run, head_of, start
+from .targets import base_of, describe_run, head_of, start
 
 CASES_BEYOND_THE_GATE = 300  # a change that only they show counts as missed
 _PROGRESS_EVERY = 25
