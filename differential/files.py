@@ -40,9 +40,13 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def write_whole(path: Path, text: str) -> None:
     """A reader, or an interrupt, sees the old file or the new one."""
     try:
+        if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
+            path.write_text(text, encoding="utf-8")
+            return
+        path = path.resolve()
         path.parent.mkdir(parents=True, exist_ok=True)
         draft = path.with_name(f".{path.name}.part")
         draft.write_text(text, encoding="utf-8")
         draft.replace(path)
     except OSError as error:
-        raise CannotCheck(f"cannot write {path}: {error.strerror}. Choose another folder with --out.") from None
+        raise CannotCheck(f"cannot write {path}: {error.strerror}. Choose another place for it.") from None

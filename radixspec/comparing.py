@@ -31,6 +31,7 @@ from .story import tell_config
 from .targets import base_of, campaign_on, head_of, start
 
 SHRINK_ATTEMPTS = 250
+FATAL_SHRINK_ATTEMPTS = 20  # each hang costs seconds
 _TREES: tuple[dict[str, Any], ...] = ({}, {"window": 4}, {"mamba": "no_buffer"}, {"window": 4, "mamba": "no_buffer"})
 _TRAFFIC_CASES, _TRAFFIC_DRAWS = 6, 90
 
@@ -51,7 +52,8 @@ class Pair:
 
     def perform(self, task: Run | Shrink) -> Any:
         if isinstance(task, Shrink):
-            return Shrunk(shrink(task.case, lambda case: self._step_of(case, task.signature), SHRINK_ATTEMPTS))
+            attempts = FATAL_SHRINK_ATTEMPTS if task.fatal else SHRINK_ATTEMPTS
+            return Shrunk(shrink(task.case, lambda case: self._step_of(case, task.signature), attempts))
         ((_, reply),) = self.perform_all([task])
         if isinstance(reply, Refused):
             raise CannotCheck(reply.reason)

@@ -55,7 +55,12 @@ class State(msgspec.Struct):
 def _state(options: Namespace) -> State:
     path, scope = options.out / STATE_FILE, f"tiers {','.join(options.tiers)}, shard {options.shard}"
     if path.exists():
-        state = read_versioned(path, State, "campaign state", FORMAT)
+        try:
+            state = read_versioned(path, State, "campaign state", FORMAT)
+        except CannotCheck:
+            raise CannotCheck(
+                f"{path} is not a campaign that can be resumed. Delete it, or use another --out."
+            ) from None
         if not state.finished and state.scope == scope and options.seed in (None, state.seed):
             return state
     return State(FORMAT, scope, random.randrange(1, 1 << 31) if options.seed is None else options.seed)

@@ -30,6 +30,9 @@ _AN_SGLANG = "a checkout, a folder that holds sglang/, a wheel or a release numb
 
 
 class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+
     def error(self, message: str) -> NoReturn:
         raise CannotCheck(f"{message}. See {self.prog} --help.")
 
