@@ -107,6 +107,9 @@ def plant(path: Path, index: int) -> None:
     mutant = mutants_of(path)[index]
     replacement = ast.copy_location(mutant.replacement, mutant.original)
     changed: ast.stmt = copy.deepcopy(mutant.function, {id(mutant.original): replacement})
+    if "super()" in ast.unparse(mutant.function):
+        # The new code must close over its class as the old did, even if the mutant drops the only super().
+        changed.body.append(ast.parse("if False: super").body[0])  # type: ignore[attr-defined]
     if mutant.owner:
         changed = ast.copy_location(ast.ClassDef(mutant.owner.name, [], [], [changed], []), mutant.owner)
     module = ast.fix_missing_locations(ast.Module([changed], []))

@@ -64,7 +64,10 @@ class StorageDuties:
 
     def _backups_are_stored(self, step: Step) -> Iterator[Violation]:
         settings = step.serving.tree
-        self.writes += _staged_writes(step) if settings.buffer_only else _host_writes(step)
+        for write in _staged_writes(step) if settings.buffer_only else _host_writes(step):
+            # A query may yet show that a page above it is gone, and a write below a gap is dropped.
+            if not stored_positions(self.believed_stored, write.key, settings.page)[FULL]:
+                self.writes.append(write)
         # Under buffer_only a queued write reads from the device, so it goes when its node does.
         if step.named(*STORAGE_LOSSES, *(DEVICE_LOSSES if settings.buffer_only else ())):
             self.writes.clear()
@@ -125,7 +128,7 @@ class StorageDuties:
                 self.prefetches.pop(name, None)
         if step.operation == "wait":
             self.prefetches.clear()
-        elif step.operation == "settle":
+        elif step.operation == "settle" and "prefetches" not in step.after.pending:  # one may wait for staging room
             for prefetch in self.prefetches.values():
                 self._end(prefetch)
 
