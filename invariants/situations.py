@@ -50,6 +50,9 @@ _IN_CALLS: dict[str, dict[str, Callable[[Call], object]]] = {
             and call.result["admitted"]
             and not _inside(call, "commit_load")
         ),
+        "load-back of a state alone": lambda call: any(
+            load.args["slots"].keys() == {MAMBA} for load in _inside(call, "commit_load")
+        ),
         "staged prefetch consumed": lambda call: _inside(call, "insert"),
     },
     "checkpoint": {
