@@ -53,9 +53,7 @@ class Examiner:
 
     def __init__(self, config: Config, every_step: bool) -> None:
         # A failure on the other rank can cost this one a page, so storage's duties are judged on single ranks.
-        duties = (
-            StorageDuties(config.prefetch_policy != "best_effort") if config.storage and config.ranks == 1 else None
-        )
+        duties = StorageDuties(config.prefetch_policy) if config.storage and config.ranks == 1 else None
         self.judge = Judge(config.serving(), config.kv_events, duties, PREDATES_SPEC, every_step)
         self.shadow = Shadow(config.settings())
         self.follows_spec = config.is_modelled and not PREDATES_SPEC

@@ -315,7 +315,10 @@ class Workload:
             self.break_storage()
         prompt = self._prompt(self._follow_up())
         self._queue(prompt)
-        if rng.random() < 0.55:
+        if self.config.prefetch_policy == "timeout" and rng.random() < 0.3:
+            # The deadline runs from the first time that the request is found waiting.
+            self.script += [ops.Admit((prompt,)), ops.Wait(self._rank()), ops.Poll()]
+        elif rng.random() < 0.55:
             self.settle()
         else:
             stages: list[ops.Op] = [

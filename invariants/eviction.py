@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from radixspec.models.tree import FULL
+from radixspec.models.tree import FULL, MAMBA
 
 from .history import Step
 from .observation import Call, flatten
@@ -16,6 +16,10 @@ _FREE_ON_DEVICE = ("next_victim", "evict_leaf", "finish_inner", "demote", "drop_
 def check(step: Step) -> Iterator[Violation]:
     for eviction in step.named("eviction"):
         yield from _judge(eviction)
+    for checkpoint in step.named("checkpoint"):
+        for asked in (call.args["asked"] for call in checkpoint.inner if call.name == "eviction"):
+            if asked.get(MAMBA, 0) > 1:
+                yield Violation(CHECK, "room for a state", f"a checkpoint evicts {asked[MAMBA]} states to save one")
     for room, lengths in step.rooms:
         page = step.serving.tree.page
         needed, free = page * sum(length % page == 0 for length in lengths), room.result["free"]

@@ -1,6 +1,7 @@
 """hits-kept: what a request left behind can be matched, and what is restorable is restored."""
 
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 
 from radixspec.models.tree import DEVICE, FULL, HOST, MAMBA, SWA, Prefix, Settings
 
@@ -68,6 +69,11 @@ def _matches_find_what_is_cached(step: Step) -> Iterator[Violation]:
         key = call.args["key"]
         held = cached_positions(step.before, key, (DEVICE, HOST))
         usable, hit = usable_length(held, settings, len(key.units)), len(call.result["best"].units)
+        on_device, ready = cached_positions(step.before, key, (DEVICE,)), call.result["device_length"]
+        if usable_length(on_device, replace(settings, state_grid=None), ready) < ready:
+            yield Violation(
+                CHECK, "device hit too long", f"{describe(key)} is said to have {ready} tokens on the device"
+            )
         if hit != usable:
             field = "hit too short" if hit < usable else "hit too long"
             short_run = 0 < usable - hit < (settings.window or 0) and held[SWA].issuperset(range(hit, usable))

@@ -50,8 +50,9 @@ class Prefetch:
 
 
 class StorageDuties:
-    def __init__(self, waits_for_prefetch: bool) -> None:
-        self.waits_for_prefetch = waits_for_prefetch
+    def __init__(self, prefetch_policy: str) -> None:
+        self.policy, self.waits_for_prefetch = prefetch_policy, prefetch_policy != "best_effort"
+        self.waits: dict[str, str] = {}  # by request: begun, waiting, late, or seen late by a poll
         self.writes: list[Write] = []
         self.prefetches: dict[str, Prefetch] = {}
         self.believed_stored: list[StoredPage] = []  # lost, and no query has shown that yet
@@ -60,6 +61,7 @@ class StorageDuties:
     def check(self, step: Step) -> Iterator[Violation]:
         yield from self._backups_are_stored(step)
         yield from self._prefetches_restore(step)
+        yield from self._admission_waits_no_longer_than_it_must(step)
         yield from _key_chains_start_at_the_root(step)
 
     def _backups_are_stored(self, step: Step) -> Iterator[Violation]:
@@ -131,6 +133,28 @@ class StorageDuties:
         elif step.operation == "settle" and "prefetches" not in step.after.pending:  # one may wait for staging room
             for prefetch in self.prefetches.values():
                 self._end(prefetch)
+
+    def _admission_waits_no_longer_than_it_must(self, step: Step) -> Iterator[Violation]:
+        is_fetching = "prefetches" in step.before.pending
+        if step.operation == "wait" or step.named("poll"):
+            moves = {"waiting": "late"} if step.operation == "wait" else {"late": "seen late"}
+            self.waits = {name: moves.get(stage, stage) for name, stage in self.waits.items()}
+        for call in step.named("prefetch", "prefetch_progress"):
+            name = call.args["request"]
+            if call.name == "prefetch":
+                self.waits[name], is_fetching = "begun", True
+            elif not call.result["done"]:
+                if (stage := self.waits.get(name)) == "begun":
+                    self.waits[name] = "waiting"
+                reasons = {
+                    "under best_effort": not self.waits_for_prefetch,
+                    "past its deadline": self.policy == "timeout" and stage == "seen late",
+                    "although none is under way": not is_fetching,
+                }
+                for reason in (reason for reason, holds in reasons.items() if holds):
+                    yield Violation(CHECK, "needless wait", f"request {name} waits for a prefetch {reason}")
+        if any(call.args["worker"] == "read" for call in step.named("storage_work")):
+            self.waits.clear()  # a prefetch that has been read is let finish
 
     def _promise(self, step: Step, call: Call, key: Prefix) -> None:
         if call.result["throttled"]:

@@ -68,6 +68,9 @@ FAULTS = {
     "decode_retracts_with_room": fault(
         "device", "eviction",
         "mem_cache/allocator/base.py", "check_decode_capacity", ">= num_tokens", "> num_tokens"),
+    "checkpoint_evicts_two_states": fault(
+        "device", "eviction",
+        MAMBA, "_try_alloc_mamba_slot", "state_slots=1", "state_slots=2"),
     "total_size_skips_children": fault(
         "device", "tree-structure",
         CORE, "total_size", "stack.append(child)", "pass"),
@@ -140,6 +143,9 @@ FAULTS = {
     "window_gap_is_not_mended": fault(
         "storage", "storage",
         CACHE, "_record_storage_swa_gap", "", "return"),
+    "deadline_never_ends_a_wait": fault(
+        "storage", "storage",
+        CACHE, "_can_terminate_prefetch", "wait is not None and", "False and"),
     "storage_is_never_read": fault(
         "storage", "storage",
         CACHE, "prefetch_from_storage", "", "return None"),

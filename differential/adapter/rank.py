@@ -95,7 +95,7 @@ class Rank:
                 self.scheduler.retry_prefetches()
             case ops.Work():
                 transfers.work(op.worker)
-                self.log.note("storage_work")
+                self.log.note("storage_work", worker=op.worker)
             case ops.Wait():
                 self.now += PAST_EVERY_DEADLINE
             case ops.FailStorage():
