@@ -170,6 +170,8 @@ def campaign(seed):
         *(each["story"] for each in report["findings"] if not each["known"]),
         sep="\n",
     )
+    for finding in (each for each in report["findings"] if not each["known"]):
+        print(Path(finding["case"]).read_text())  # its folder is temporary
     print(f"statements of the core and components reached: {statement_share(PACKAGE, points):.0%}")
 
 

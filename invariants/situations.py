@@ -41,6 +41,7 @@ _IN_CALLS: dict[str, dict[str, Callable[[Call], object]]] = {
         "inner node tombstoned": lambda call: call.result["freed"],
         "inner state backed up": lambda call: call.result["back_up_first"],
     },
+    "finish_inner": {"inner state stays after its backup": lambda call: not call.result["freed"]},
     "eviction": {"pool ran out": fell_short},
     "admission": {
         "admission refused": lambda call: not call.result["admitted"],

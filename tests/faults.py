@@ -145,7 +145,7 @@ FAULTS = {
         CACHE, "_record_storage_swa_gap", "", "return"),
     "deadline_never_ends_a_wait": fault(
         "storage", "storage",
-        CACHE, "_can_terminate_prefetch", "wait is not None and", "False and"),
+        CACHE, "_prefetch_deadline_expired", "", "return False"),
     "storage_is_never_read": fault(
         "storage", "storage",
         CACHE, "prefetch_from_storage", "", "return None"),
