@@ -165,6 +165,9 @@ class StorageDuties:
         held = {name: cached[name] | {at for at in stored[name] if at >= start} for name in stored}
         owed, limit = usable_length(held, settings, len(key.units)), len(key.units)
         full_end = next((position for position in range(limit) if position not in held[FULL]), limit)
+        staging = step.after.pools[HOST, FULL]
+        if settings.buffer_only and owed - start > len(staging.pages) * staging.page:
+            return  # it can never be staged
         self.prefetches.setdefault(call.args["request"], Prefetch(key, start, owed, full_end))
 
     def _end(self, prefetch: Prefetch) -> None:
