@@ -73,6 +73,12 @@ class Workload:
         rng = self.rng
         extra_key, salt = rng.choice(self.namespaces)
         head: tuple[int, ...] = ()
+        if self.config.media and self.texts and rng.random() < 0.3:
+            # The same token ids with another image, which only the key's identity tells apart.
+            base = rng.choice(self.texts)
+            at = rng.randrange(len(base.tokens))
+            swapped = tuple({2: 3, 3: 2}.get(token, token) for token in base.tokens[at:])
+            return ops.Key(base.tokens[:at] + swapped, *base.namespace)
         if self.texts and rng.random() < 0.8:
             base = rng.choice(self.texts[-3:] if rng.random() < 0.5 else self.texts)
             head = base.tokens if rng.random() < 0.5 else base.tokens[: self._length(len(base.tokens))]

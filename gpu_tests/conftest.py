@@ -55,11 +55,11 @@ def bench(request, start):
     with ExitStack() as running:
         try:
             target = running.enter_context(start(request.param))
+            about = target.about
         except CannotCheck as error:
             if "no CUDA device" in str(error) and not request.config.getoption("--require-cuda", False):
                 pytest.skip("torch sees no CUDA device")
             raise
-        about = target.about
         line = f"{request.param}: {about.hardware}; sglang {about.version}, torch {about.torch}"
         request.config.stash.setdefault(TARGETS, []).append(f"{line}; cores {', '.join(target.setup.cores)}")
         report = request.config.getoption("--report", None)

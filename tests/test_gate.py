@@ -27,7 +27,7 @@ def test_gate_passes_and_reaches_every_hard_situation(tmp_path):
     assert known["short-key-window-hits"]["generated"]
     assert report["stale_known_findings"] == ["mended"]
     assert not (tmp_path / "out").exists()
-    assert "walk_for_kv_canary" in report["unexercised"]["core methods"]
+    assert "dfs_weight_order" in report["unexercised"]["core methods"]
     assert "match_prefix" not in report["unexercised"]["core methods"]
     assert report["rust_binary"].startswith("bundled")
 
