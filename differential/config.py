@@ -116,11 +116,6 @@ class Config(Record, frozen=True):
         return "storage" if self.storage else "host" if self.write_policy else "device"
 
     @property
-    def is_modelled(self) -> bool:
-        """Whether the spec describes this tree. If not, contracts and parity judge it."""
-        return not (self.sessions or self.host_only_states)
-
-    @property
     def hashes_pages(self) -> bool:
         # Host SWA and Mamba slots can be read only on hashed nodes.
         return self.storage or self.kv_events or bool(self.write_policy and (self.window or self.mamba))
@@ -182,6 +177,7 @@ class Config(Record, frozen=True):
             write_policy=self.write_policy,
             buffer_only=self.buffer_only,
             swa_host_pool=bool(self.window and self.write_policy and not self.ring),
+            host_only_states=self.host_only_states,
         )
 
     def serving(self) -> Serving:

@@ -56,7 +56,7 @@ class Examiner:
         duties = StorageDuties(config.prefetch_policy) if config.storage and config.ranks == 1 else None
         self.judge = Judge(config.serving(), config.kv_events, duties, PREDATES_SPEC, every_step)
         self.shadow = Shadow(config.settings())
-        self.follows_spec = config.is_modelled and not PREDATES_SPEC
+        self.follows_spec = not PREDATES_SPEC
 
     def examine(self, seen: Observation, operation: str) -> tuple[list[Violation], set[str]]:
         step, violations = self.judge.judge(seen, operation)
@@ -145,7 +145,7 @@ class Lockstep:
         if self.watch.explain:
             spec = (
                 None
-                if spec_had_stopped or PREDATES_SPEC or not self.config.is_modelled
+                if spec_had_stopped or PREDATES_SPEC
                 else self.subjects[0].examiners[0].shadow.snapshot()
             )
             self.outcome.frames.append(frame(by_core, spec))

@@ -9,7 +9,7 @@ from typing import Any
 from radixspec.invariants.history import Step
 from radixspec.invariants.observation import Call, NodeView, Snapshot
 from radixspec.invariants.violation import Violation
-from radixspec.models import backup, eviction, host_eviction, locks, storage
+from radixspec.models import backup, eviction, host_eviction, locks, sessions, storage
 from radixspec.models.insert import Insert, insert
 from radixspec.models.match import match
 from radixspec.models.tree import (
@@ -100,7 +100,7 @@ class Shadow:
         named = (self.actual.get("leaf"), self.actual.get("back_up_first"))
 
         def taken_at(node: Node) -> int:
-            slot = node.slots(tier)[component][0]
+            slot = node.slots(tier)[FULL if (tier, component) == (DEVICE, SWA) else component][0]
             return -1 if node.prefix() in named else freed.index(slot) if slot in freed else len(freed)
 
         return lambda nodes: min(nodes, key=taken_at)
@@ -110,6 +110,7 @@ class Shadow:
         self.receipts: dict[int, dict[str, Hold]] = {}
         self.walk = eviction.Walk(FULL, 0)
         self.plans: dict[Node, backup.Plan] = {}
+        self.published = self.tree.root  # the deepest node of the latest checkpoint
 
     def on_match(self, key: Prefix) -> Result:
         found = match(self.tree, key)
@@ -129,7 +130,21 @@ class Shadow:
 
     def on_insert(self, **arguments: Any) -> Result:
         done = insert(self.tree, Insert(**arguments))
+        self.published = max(self.published, done.node, key=lambda node: node.end)
         return vars(done) | {"node": done.node.prefix(), "backups": [node.prefix() for node in done.backups]}
+
+    def on_checkpoint(self, **_: Any) -> Result:
+        self.published = self.tree.root
+        return self.actual  # the checkpoint duty judges it
+
+    def on_join_session(self, member: str, session: str) -> None:
+        sessions.join(self.tree, member, session)
+
+    def on_member_finished(self, member: str) -> None:
+        sessions.claim(self.tree, member, self.published)
+
+    def on_close_session(self, session: str) -> None:
+        sessions.close(self.tree, session)
 
     def on_path_cap(self, node: Prefix) -> Result:
         return _freed(eviction.enforce_path_cap(self.tree, self._node(node)))
@@ -160,10 +175,10 @@ class Shadow:
         self._release(Hold(self._node(node), DEVICE, FULL, 0))
 
     def on_start_eviction(self, component: str, quota: int) -> None:
-        self.walk = eviction.Walk(component, quota)
+        self.walk = eviction.Walk(component, quota, self.tree.clock)
 
     def on_next_victim(self, evicted: int) -> Result:
-        step = eviction.next_victim(self.tree, self.walk, evicted, self._tie_breaker(DEVICE, MAMBA))
+        step = eviction.next_victim(self.tree, self.walk, evicted, self._tie_breaker(DEVICE, self.walk.component))
         if step.tied:
             self.situations.add(TIED_VICTIMS)
         return {
@@ -196,7 +211,8 @@ class Shadow:
         return {"dropped": freed is not None} | _evicted(freed or Freed())
 
     def on_evict_host(self, component: str, quota: int) -> Result:
-        return _evicted(host_eviction.evict_host(self.tree, component, quota, self._tie_breaker(HOST, FULL)), HOST)
+        freed = host_eviction.evict_host(self.tree, component, quota, self._tie_breaker(HOST, component))
+        return _evicted(freed, HOST)
 
     def on_plan_backup(self, node: Prefix) -> Result:
         target = self._node(node, on=DEVICE)

@@ -45,9 +45,14 @@ def load_plan(tree: Tree, anchor: Node) -> Plan:
         SWA: swa_only_on_host(anchor, tree.settings.window or 0),
         MAMBA: [anchor] if MAMBA in anchor.host and MAMBA not in anchor.device else [],
     }
-    if any(node.load_anchor not in (None, anchor) for nodes in plan.values() for node in nodes):
+    if any(node.load_anchor not in (None, anchor) for nodes in _kept(tree, plan).values() for node in nodes):
         return {}
     return {component: nodes for component, nodes in plan.items() if nodes}
+
+
+def _kept(tree: Tree, load: Plan) -> Plan:
+    """A host-only state goes to the request's own slot, and the tree gains nothing."""
+    return {part: nodes for part, nodes in load.items() if part != MAMBA or not tree.settings.host_only_states}
 
 
 def sources(plan: Plan, tier: str) -> dict[str, Slots]:
@@ -88,7 +93,7 @@ def finish_backup(ack: Node) -> None:
 
 def commit_load_back(tree: Tree, anchor: Node, allocated: Mapping[str, Slots]) -> None:
     plan = load_plan(tree, anchor)
-    _deal(tree, plan, DEVICE, allocated)
+    _deal(tree, _kept(tree, plan), DEVICE, allocated)
     if tree.settings.write_back:
         for node in plan.get(FULL, ()):
             node.load_anchor = anchor

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, field
 
+from . import sessions
 from .backup import lacks_host_parts, swa_to_back_up
-from .policies import cheapest_states, first_full_victim, least_recent, state_value
+from .policies import cheapest_states, first_victims, state_value
 from .tree import DEVICE, FULL, HOST, MAMBA, SWA, Choose, Freed, Node, Tree, first
 
 # Losing a window makes the node's state useless, so the state goes with it.
@@ -16,6 +17,7 @@ class Walk:
 
     component: str
     quota: int
+    began: int = 0
     offered: set[Node] = field(default_factory=set)
 
 
@@ -50,22 +52,21 @@ def next_victim(tree: Tree, walk: Walk, evicted: int, choose: Choose = first) ->
     if evicted >= walk.quota or not candidates:
         return step
 
-    if component == FULL:
-        victim = first_full_victim(tree, candidates)
-    elif component == MAMBA and tree.settings.policy == "state_cost":
+    if component == MAMBA and tree.settings.policy == "state_cost":
         cheapest = cheapest_states(candidates)
         victim, step.tied = choose(cheapest), len(cheapest) > 1
         tree.cost_watermark = max(tree.cost_watermark, state_value(victim))
     else:
-        victim = least_recent(candidates, DEVICE, component)
+        victim = choose(first_victims(tree, candidates, DEVICE, component, walk.began))
     walk.offered.add(victim)
 
-    if is_device_leaf(victim, held):
+    is_leaf = is_device_leaf(victim, held)
+    if is_leaf and sessions.goes_whole(tree, victim, component):
         step.leaf = victim
     elif size := _inner_backup_size(tree, victim, component):
         step.back_up_first, step.backup_size = victim, size
     else:
-        step.freed = tombstone(tree, victim, component)
+        step.freed = tombstone(tree, victim, component, is_leaf=is_leaf)
     return step
 
 
@@ -82,17 +83,26 @@ def finish_inner_eviction(tree: Tree, walk: Walk, node: Node) -> Freed:
     being_loaded = walk.component == MAMBA and node.load_anchor is not None
     if being_loaded or node in tree.held(DEVICE, walk.component):
         return Freed()
-    if is_device_leaf(node, tree.held(DEVICE)):
+    is_leaf = is_device_leaf(node, tree.held(DEVICE))
+    if is_leaf and sessions.goes_whole(tree, node, walk.component):
         walk.offered.discard(node)
         return Freed()
-    return tombstone(tree, node, walk.component)
+    return tombstone(tree, node, walk.component, is_leaf=is_leaf)
 
 
-def tombstone(tree: Tree, node: Node, component: str, tier: str = DEVICE, freed: Freed | None = None) -> Freed:
+def tombstone(
+    tree: Tree, node: Node, component: str, tier: str = DEVICE, freed: Freed | None = None, is_leaf: bool = False
+) -> Freed:
+    """A leaf that a session keeps alive loses its window too, unless that is claimed."""
     freed = freed or Freed()
-    for dropped in CASCADE[component]:
+    for dropped in CASCADE[SWA if is_leaf and not tree.claimed(node, SWA) else component]:
         tree.drop(node, tier, dropped, freed)
     return freed
+
+
+def delete(tree: Tree, node: Node, freed: Freed) -> None:
+    tree.remove(node, freed)
+    sessions.recede(tree, node)
 
 
 def demote(tree: Tree, node: Node) -> Freed:
@@ -107,7 +117,7 @@ def evict_leaf(tree: Tree, node: Node) -> Freed | None:
     if FULL in node.host:
         return demote(tree, node)
     freed = Freed()
-    tree.remove(node, freed)
+    delete(tree, node, freed)
     return freed
 
 
@@ -119,7 +129,7 @@ def drop_subtree(tree: Tree, top: Node) -> Freed | None:
         return None
     freed = Freed()
     for node in reversed(doomed):
-        tree.remove(node, freed)
+        delete(tree, node, freed)
     return freed
 
 

@@ -1,7 +1,8 @@
 """Host eviction: duplicates first under write_back, then leaves, then inner SWA and states."""
 
-from .eviction import is_device_leaf, tombstone
-from .policies import first_full_victim, least_recent
+from .eviction import delete, is_device_leaf, tombstone
+from .policies import first_victims
+from .sessions import goes_whole
 from .tree import DEVICE, FULL, HOST, Choose, Freed, Node, Tree, first
 
 
@@ -24,22 +25,23 @@ def reclaimable_duplicates(tree: Tree) -> list[Node]:
 
 
 def evict_host(tree: Tree, component: str, quota: int, choose: Choose = first) -> Freed:
-    freed = Freed()
+    freed, began = Freed(), tree.clock
     held, locked = tree.held(DEVICE) | tree.held(HOST), tree.held(HOST, component)
     while len(freed.host.get(component, ())) < quota:
         if component != FULL:
             candidates = [node for node in tree.nodes() if component in node.host_used and node not in locked]
             if not candidates:
                 break
-            victim = least_recent(candidates, HOST, component)
-            if is_host_leaf(victim, held):
-                tree.remove(victim, freed)
+            victim = choose(first_victims(tree, candidates, HOST, component, began))
+            is_leaf = is_host_leaf(victim, held)
+            if is_leaf and goes_whole(tree, victim, component):
+                delete(tree, victim, freed)
             else:
-                tombstone(tree, victim, component, HOST, freed)
+                tombstone(tree, victim, component, HOST, freed, is_leaf)
         elif tree.settings.write_back and (duplicates := reclaimable_duplicates(tree)):
             tree.drop(choose(duplicates), HOST, FULL, freed)
         elif leaves := [node for node in tree.nodes() if is_host_leaf(node, held)]:
-            tree.remove(first_full_victim(tree, leaves), freed)
+            delete(tree, choose(first_victims(tree, leaves, HOST, FULL, began)), freed)
         else:
             break
     return freed

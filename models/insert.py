@@ -114,15 +114,20 @@ def _adopt(tree: Tree, node: Node, request: Insert, cap: bool) -> None:
 
 
 def _attach_state(tree: Tree, state: Slots, done: Inserted) -> None:
-    done.state_existed = not state or MAMBA in done.node.device
-    if not state:
+    node, host_only = done.node, tree.settings.host_only_states
+    done.state_existed = not state or MAMBA in (node.host if host_only else node.device)
+    if not state or (host_only and done.state_existed):
         return
-    done.node.used = tree.tick()
+    node.used = tree.tick()
     if done.state_existed:
-        tree.use(done.node, MAMBA)
+        tree.use(node, MAMBA)
+        return
+    if host_only:
+        node.host[MAMBA] = state
+        tree.queue_for_host_eviction(node, MAMBA)
     else:
-        tree.place(done.node, MAMBA, state)
-        done.checks_path_cap = tree.settings.states_per_path is not None
+        tree.place(node, MAMBA, state)
+    done.checks_path_cap = tree.settings.states_per_path is not None
 
 
 def _count_hit(tree: Tree, node: Node, request: Insert, done: Inserted) -> None:

@@ -1,6 +1,6 @@
 """Matching: how much of a key a request may reuse."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .tree import FULL, MAMBA, SWA, Node, Prefix, Settings, Tree
 
@@ -67,7 +67,12 @@ def match(tree: Tree, key: Prefix) -> Match:
     settings = tree.settings
     path = list(tree.descend(key))
     best = deepest_usable(path, settings, device_only=False) or tree.root
-    on_device = deepest_usable(path, settings, device_only=True) or tree.root
+    if settings.host_only_states:
+        # The state always comes from the host, so the KV on the device counts as far as it goes.
+        above = [node for node in path if node.end <= best.end]
+        on_device = deepest_usable(above, replace(settings, state_grid=None), device_only=True) or tree.root
+    else:
+        on_device = deepest_usable(path, settings, device_only=True) or tree.root
     found = Match(on_device, best, path[-1] if path else tree.root)
     found.host_hit = sum(len(node.host.get(FULL, ())) for node in best.trailing(best.end - on_device.end))
     usable = on_device.end + found.host_hit

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from .tree import DEVICE, MAMBA, Node, Settings, Tree
+from .tree import DEVICE, FULL, MAMBA, Node, Settings, Tree
 
 Rank = Callable[[Node, Settings], tuple[int, ...]]
 
@@ -31,14 +31,22 @@ SECONDS_PER_TOKEN = 1.862e-5
 SECONDS_PER_PAIR = 3.33e-11
 
 
-def first_full_victim(tree: Tree, leaves: list[Node]) -> Node:
-    rank = FULL_RANKS[tree.settings.policy]
-    return min(leaves, key=lambda node: rank(node, tree.settings))
+def first_victims(tree: Tree, nodes: list[Node], tier: str, component: str, since: int) -> list[Node]:
+    """The candidates that may go first. A pass that began before claims moved them promises no order."""
+    if tree.reordered.get(component, 0) > since:
+        return nodes
+    if component == FULL:
+        rank = FULL_RANKS[tree.settings.policy]
+        return [min(nodes, key=lambda node: (tree.claimed(node, FULL), rank(node, tree.settings)))]
 
+    def used(node: Node) -> int:
+        return (node.device_used if tier == DEVICE else node.host_used)[component]
 
-def least_recent(nodes: list[Node], tier: str, component: str) -> Node:
-    """Among nodes that were used together, the shallowest is the oldest."""
-    return min(nodes, key=lambda node: ((node.device_used if tier == DEVICE else node.host_used)[component], node.end))
+    nodes = [node for node in nodes if not tree.claimed(node, component)] or nodes
+    # Among nodes that were used together, the shallowest is the oldest.
+    oldest = min(nodes, key=lambda node: (used(node), node.end))
+    tied = next((ticks for ticks in tree.unordered if used(oldest) in ticks), ())
+    return [node for node in nodes if node is oldest or used(node) in tied]
 
 
 def state_value(node: Node) -> float:

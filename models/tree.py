@@ -51,6 +51,7 @@ class Settings:
     write_policy: str | None = None  # None: no host tier
     buffer_only: bool = False
     swa_host_pool: bool = False
+    host_only_states: bool = False
 
     @property
     def components(self) -> tuple[str, ...]:
@@ -128,6 +129,15 @@ class Hold(NamedTuple):
         return self.anchor.trailing(self.anchor.end - self.start)
 
 
+class Claim(NamedTuple):
+    """A session's interest in positions [start, anchor.end) of a component. It delays eviction, and prevents none."""
+
+    session: str
+    component: str
+    anchor: Node
+    start: int
+
+
 # Where a policy leaves a tie, the caller says which of the tied nodes goes.
 Choose = Callable[[list[Node]], Node]
 
@@ -151,6 +161,10 @@ class Tree:
         self.holds: list[Hold] = []
         self.clock = 0
         self.cost_watermark = 0.0
+        self.claims: list[Claim] = []
+        self.members: dict[str, str] = {}  # by request: its session
+        self.reordered: dict[str, int] = {}  # by component: when a change of claims last moved a candidate
+        self.unordered: list[range] = []  # ticks among which no order is promised
 
     def tick(self) -> int:
         self.clock += 1
@@ -166,6 +180,13 @@ class Tree:
         for hold in sorted(holds, key=lambda hold: hold.start):
             nodes.update(hold.nodes() if hold.start else takewhile(lambda node: node not in nodes, hold.nodes()))
         return nodes
+
+    def claimed(self, node: Node, component: str) -> int:
+        claims = (claim for claim in self.claims if claim.component == component)
+        return sum(node in claim.anchor.trailing(claim.anchor.end - claim.start) for claim in claims)
+
+    def forget_order_since(self, tick: int) -> None:
+        self.unordered.append(range(tick + 1, self.clock + 1))
 
     def child(self, node: Node, key: Prefix) -> Node | None:
         return node.children.get(Prefix(key.namespace, key.units[node.end : node.end + self.settings.page]))

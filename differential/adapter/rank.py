@@ -64,7 +64,7 @@ class Rank:
             case ops.Finish():
                 scheduler.finish(op.request, op.past_stop)
             case ops.Close() if self.config.sessions:
-                self.log.note("close_session")
+                self.log.note("close_session", session=op.session)
                 self.cache.release_radix_session(op.session)
             case ops.Abort():
                 scheduler.abort(op.request)

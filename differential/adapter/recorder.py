@@ -143,7 +143,7 @@ class Recorder:
             key=key,
             full=slots_of(full),
             swa=slots_of(self.stack.allocator.full_to_swa_index_mapping[full]) if self.stack.config.window else (),
-            state=slots_of(params.mamba_value),
+            state=slots_of(params.mamba_host_value if self.stack.config.host_only_states else params.mamba_value),
             floor=params.get_evicted_seqlen(ComponentType.SWA),
             shared=params.prev_prefix_len,
             counted=params.inserted_len,

@@ -83,6 +83,7 @@ class Scheduler:
         if prompt.session and self.stack.config.sessions:
             request.session_id = prompt.session
             request.session_generation = self.cache.ensure_session_generation(prompt.session)
+            self.log.note("join_session", member=request.rid, session=prompt.session)
         self.log.note(
             "enqueue", request=request.rid, namespace=key.namespace, tokens=key.tokens, priority=prompt.priority
         )
@@ -293,6 +294,8 @@ class Scheduler:
             else:
                 checkpoint_kv_cache(request, self.cache)
             result["states_left"] = self._states_within_reach() if self.stack.config.mamba else None
+        if finished and request.session_id:
+            self.log.note("member_finished", member=request.rid)
 
     def _states_within_reach(self) -> int:
         return int(self.stack.allocator.state_slots.available_size() + self.cache.mamba_evictable_size())

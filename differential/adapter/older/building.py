@@ -84,7 +84,7 @@ def _new_cache(new_cache: Any, config: Config, core: str, params: Any) -> Any:
         raise NotOffered(f"the {config.policy} threshold")
     if config.policy not in utils._EVICTION_POLICY_FACTORIES:
         raise NotOffered(f"the {config.policy} policy")
-    if not config.is_modelled or config.prefix_keys or config.media:
+    if config.sessions or config.host_only_states or config.prefix_keys or config.media:
         raise NotOffered("sessions, host-only states, media or prefix keys in their present form")
     if config.ring and not params.token_to_kv_pool_allocator.swa_req_ring:
         raise NotOffered("the ring")
