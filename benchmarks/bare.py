@@ -50,13 +50,13 @@ def run_bare(case):
     steps = 0
     with deployed(case.config, "cpu") as start:
         for core in CORES:
-            deployment, steps = start(core if not case.config.sessions else "python"), 0
+            deployment, steps = start(core), 0
             for rank in deployment.ranks:
                 rank.last.nodes = dict.fromkeys(range(len(case.ops)))  # what bounds the drain
             for op in case.ops + ENDING:
                 deployment.step(op)
                 steps += deployment.ranks[0].log.take_activity()
-            if case.config.sessions:
+            if case.config.python_only:
                 break
     return steps
 

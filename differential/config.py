@@ -12,7 +12,7 @@ from radixspec.models.tree import Settings
 MAX_POOL_TOKENS = 1 << 20
 Small = Annotated[int, Meta(ge=1, le=4096)]
 Size = Annotated[int, Meta(ge=1, le=MAX_POOL_TOKENS)]
-Component = Literal["full", "swa", "mamba"]
+Component = Literal["full", "swa", "short_swa", "mamba"]
 Policy = Literal["lru", "lfu", "fifo", "mru", "filo", "priority", "slru", "tlru", "state_cost", "joint_lru"]
 WritePolicy = Literal["write_through", "write_through_selective", "write_back"]
 TIERS = ("device", "host", "storage")
@@ -26,7 +26,9 @@ class Record(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
 class Config(Record, frozen=True):
     page: Small = 1
     window: Size | None = None
+    short_window: Size | None = None
     ring: bool = False
+    unified: bool = False
     mamba: Literal["no_buffer", "extra_buffer"] | None = None
     eagle: bool = False
     media: bool = False
@@ -59,6 +61,7 @@ class Config(Record, frozen=True):
     buffer_only: bool = False
     prefix_keys: bool = False
     prefetch_policy: Literal["wait_complete", "best_effort", "timeout"] = "wait_complete"
+    linker: Literal["layer_wise", "prefetch", "async_prefetch"] | None = None
     ranks: Literal[1, 2] = 1
 
     attention: Literal["mha", "mla"] = "mha"
@@ -90,6 +93,14 @@ class Config(Record, frozen=True):
             "host_only_states needs mamba and a host cache": self.host_only_states
             and not (self.mamba and self.write_policy and not self.buffer_only),
             "media is not used with eagle or kv_events": self.media and (self.eagle or self.kv_events),
+            "unified is not used with ring, mla, a write_policy or a linker": self.unified
+            and (self.ring or self.attention == "mla" or self.write_policy or self.linker),
+            "unified needs a row of a multiple of 16 bytes; set head_bytes": self.unified
+            and self.heads * self.head_bytes % 16,
+            "short_window needs unified and a longer window": self.short_window
+            and not (self.unified and self.short_window < (self.window or 0)),
+            "a linker is not used with a write_policy or sessions": self.linker
+            and (self.write_policy or self.sessions),
             "prefix_keys needs storage": self.prefix_keys and not self.storage,
             "ring has one pool shape": self.ring
             and (self.attention, self.dtype, self.heads, self.first_layer, self.io_backend, self.host_layout)
@@ -113,12 +124,17 @@ class Config(Record, frozen=True):
     @property
     def tier(self) -> str:
         """The lowest tier in use."""
-        return "storage" if self.storage else "host" if self.write_policy else "device"
+        return "storage" if self.storage or self.linker else "host" if self.write_policy else "device"
+
+    @property
+    def python_only(self) -> str | None:
+        """The feature that the Rust core lacks, if one is in use."""
+        return "sessions" if self.sessions else "several windows" if self.short_window else None
 
     @property
     def hashes_pages(self) -> bool:
         # Host SWA and Mamba slots can be read only on hashed nodes.
-        return self.storage or self.kv_events or bool(self.write_policy and (self.window or self.mamba))
+        return self.tier == "storage" or self.kv_events or bool(self.write_policy and (self.window or self.mamba))
 
     @property
     def policy_config(self) -> dict[str, int] | None:
@@ -160,6 +176,8 @@ class Config(Record, frozen=True):
                 {"prefetch_threshold": 1, "hicache_storage_pass_prefix_keys": self.prefix_keys}
             )
             flags["hicache_storage_prefetch_policy"] = self.prefetch_policy
+        if self.linker:
+            flags |= {"enable_unified_cache_external_linker": True, "unified_cache_external_linker_config": {}}
         return flags
 
     def settings(self) -> Settings:
@@ -168,6 +186,7 @@ class Config(Record, frozen=True):
         return Settings(
             page=self.page,
             window=self.window,
+            short_window=self.short_window,
             gated=not self.ring,
             state_grid=math.lcm(self.state_chunk, self.page) if self.mamba else None,
             states_per_path=(self.states_per_path or default_cap) if self.mamba else None,
@@ -178,6 +197,8 @@ class Config(Record, frozen=True):
             buffer_only=self.buffer_only,
             swa_host_pool=bool(self.window and self.write_policy and not self.ring),
             host_only_states=self.host_only_states,
+            unified=self.unified,
+            linked=bool(self.linker),
         )
 
     def serving(self) -> Serving:

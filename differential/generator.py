@@ -55,10 +55,38 @@ def draw_config(rng: Random, tiers: tuple[str, ...] = TIERS) -> Config:
             options |= {"track_interval": rng.choice([1, 1, 2 * page]), "two_track_slots": chance(0.5)}
     options["sessions"] = options["policy"] not in ("joint_lru", "state_cost") and chance(0.08)
     tier = rng.choice([tier for tier in ("device",) * 4 + ("host",) * 3 + ("storage",) * 2 if tier in tiers])
-    if tier != "device":
+    if tier == "storage" and not options["sessions"] and chance(0.22):
+        options |= _draw_linker(rng)
+    elif tier != "device":
         options |= _draw_lower_tiers(rng, tier, options)
+    elif not ring and chance(0.2):
+        options |= _draw_unified_pool(rng, options)
     options["media"] = not (options["eagle"] or options.get("kv_events")) and chance(0.12)
     return Config(**options)
+
+
+def _draw_linker(rng: Random) -> dict[str, Any]:
+    return {
+        "linker": rng.choice(["layer_wise", "layer_wise", "prefetch", "async_prefetch"]),
+        "prefetch_policy": rng.choice(["wait_complete", "wait_complete", "best_effort", "timeout"]),
+        "kv_events": rng.random() < 0.2,
+    }
+
+
+def _draw_unified_pool(rng: Random, device: dict[str, Any]) -> dict[str, Any]:
+    """Room that one component leaves is the others', so the pools are smaller."""
+    options: dict[str, Any] = {
+        "unified": True,
+        "head_bytes": 16,
+        "full_pages": rng.choice([10, 14, 20]),
+        "swa_pages": 10,
+    }
+    window = device.get("window", 0)
+    if window > 1 and rng.random() < 0.45:
+        options["short_window"] = rng.randint(1, window - 1)
+    elif window and not device.get("mamba") and not device["sessions"] and rng.random() < 0.7:
+        options |= {"policy": "joint_lru", "policy_threshold": 2}
+    return options
 
 
 def _draw_lower_tiers(rng: Random, tier: str, device: dict[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from radixspec.invariants.judge import Judge
+from radixspec.invariants.linker import LinkerDuties
 from radixspec.invariants.observation import Observation, flatten
 from radixspec.invariants.situations import situations, situations_in
 from radixspec.invariants.storage import StorageDuties
@@ -54,9 +55,10 @@ class Examiner:
     def __init__(self, config: Config, every_step: bool) -> None:
         # A failure on the other rank can cost this one a page, so storage's duties are judged on single ranks.
         duties = StorageDuties(config.prefetch_policy) if config.storage and config.ranks == 1 else None
-        self.judge = Judge(config.serving(), config.kv_events, duties, PREDATES_SPEC, every_step)
+        linked = LinkerDuties(config.linker, config.prefetch_policy) if config.linker else None
+        self.judge = Judge(config.serving(), config.kv_events, duties or linked, PREDATES_SPEC, every_step)
         self.shadow = Shadow(config.settings())
-        self.follows_spec = not PREDATES_SPEC
+        self.follows_spec = not (PREDATES_SPEC or config.short_window)
 
     def examine(self, seen: Observation, operation: str) -> tuple[list[Violation], set[str]]:
         step, violations = self.judge.judge(seen, operation)
@@ -145,7 +147,7 @@ class Lockstep:
         if self.watch.explain:
             spec = (
                 None
-                if spec_had_stopped or PREDATES_SPEC
+                if spec_had_stopped or PREDATES_SPEC or self.config.short_window
                 else self.subjects[0].examiners[0].shadow.snapshot()
             )
             self.outcome.frames.append(frame(by_core, spec))
@@ -209,11 +211,11 @@ def _decisions(seen: Observation) -> Observation:
 def lockstep(config: Config, watch: Watch) -> Iterator[Lockstep]:
     with deployed(config, watch.device) as start:
         runner = Lockstep(config, watch)
-        cores = [core for core in watch.cores if core == "python" or not config.sessions]
+        cores = [core for core in watch.cores if core == "python" or not config.python_only]
         if not cores:
-            raise NotOffered("sessions in its Rust core")
+            raise NotOffered(f"{config.python_only} in its Rust core")
         if len(cores) < len(watch.cores):
-            runner.outcome.situations["parity skipped, since sessions are Python-only"] = 1
+            runner.outcome.situations[f"parity skipped, since {config.python_only} are Python-only"] = 1
         for core in cores:
             runner.start(core, start)
         yield runner

@@ -103,6 +103,7 @@ class Evict(Operation, frozen=True, tag="evict"):
     full: Count = 0
     swa: Count = 0
     mamba: Count = 0
+    short_swa: Count = 0
 
 
 class Flush(Operation, frozen=True, tag="flush"):
@@ -115,7 +116,7 @@ class EvictHost(Operation, frozen=True, tag="evict_host"):
 
 
 class Land(Operation, frozen=True, tag="land"):
-    """The oldest copy to the host moves its bytes."""
+    """The oldest copy to the host, or to or from the linked store, moves its bytes."""
 
     rank: Rank = None
 

@@ -110,6 +110,7 @@ class Shadow:
         self.receipts: dict[int, dict[str, Hold]] = {}
         self.walk = eviction.Walk(FULL, 0)
         self.plans: dict[Node, backup.Plan] = {}
+        self.joint_victim: Node | None = None
         self.published = self.tree.root  # the deepest node of the latest checkpoint
 
     def on_match(self, key: Prefix) -> Result:
@@ -177,8 +178,18 @@ class Shadow:
     def on_start_eviction(self, component: str, quota: int) -> None:
         self.walk = eviction.Walk(component, quota, self.tree.clock)
 
+    def on_next_joint_victim(self) -> Result:
+        component, self.joint_victim = eviction.next_joint_victim(self.tree) or (None, None)
+        return {"component": component, "node": _name(self.joint_victim)}
+
+    def on_end_joint_eviction(self) -> None:
+        self.joint_victim = None
+
     def on_next_victim(self, evicted: int) -> Result:
-        step = eviction.next_victim(self.tree, self.walk, evicted, self._tie_breaker(DEVICE, self.walk.component))
+        if self.joint_victim:
+            step = eviction.Step(freed=eviction.tombstone(self.tree, self.joint_victim, SWA))
+        else:
+            step = eviction.next_victim(self.tree, self.walk, evicted, self._tie_breaker(DEVICE, self.walk.component))
         if step.tied:
             self.situations.add(TIED_VICTIMS)
         return {
@@ -229,6 +240,15 @@ class Shadow:
 
     def on_finish_backup(self, nodes: list[Prefix], node: Prefix) -> None:
         backup.finish_backup(self._node(node))
+
+    def on_start_offload(self, node: Prefix) -> None:
+        backup.mark_pending([self._node(node)], self._node(node))
+
+    def on_finish_offload(self, node: Prefix, succeeded: bool) -> None:
+        backup.finish_offload(self._node(node), succeeded)
+
+    def on_note_fetched(self, node: Prefix, anchor: Prefix) -> None:
+        backup.note_fetched(self._node(node), self._node(anchor))
 
     def on_plan_load(self, node: Prefix) -> Result:
         return {"sources": backup.sources(backup.load_plan(self.tree, self._node(node)), HOST)}

@@ -52,8 +52,14 @@ def _without_operations(case: Case, size: int) -> Iterator[Case]:
 
 def _simpler_configs(case: Case) -> Iterator[Case]:
     config, default = case.config, Config()
-    lower_tiers = ("write_policy", "storage", "buffer_only", "prefix_keys", "ranks", "host_only_states")
-    groups = [lower_tiers, lower_tiers[1:4], ("window", "ring"), *((name,) for name in Config.__struct_fields__)]
+    lower_tiers = ("write_policy", "storage", "buffer_only", "prefix_keys", "ranks", "host_only_states", "linker")
+    groups = [
+        lower_tiers,
+        lower_tiers[1:4],
+        ("window", "ring", "short_window"),
+        ("unified", "short_window"),
+        *((name,) for name in Config.__struct_fields__),
+    ]
     changes: list[dict[str, Any]] = [{name: getattr(default, name) for name in group} for group in groups]
     changes += [{name: getattr(config, name) // 2 for name in ("full_pages", "swa_pages")}] * (config.full_pages > 64)
     changes += [{"page": config.page // 2 or 1}, {"window": config.window and max(config.window - 1, 1)}]

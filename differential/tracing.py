@@ -17,7 +17,8 @@ CORE_FILES = tuple(
     for name in ("unified_tree_core", "components/base", "components/full", "components/swa", "components/mamba")
 )
 _OTHER_FILES = """
-    evict_policy unified_radix_cache allocator/base allocator/token allocator/paged allocator/swa allocator/mamba
+    evict_policy unified_radix_cache unified_cache/unified_cache_linker unified_cache/session_ref_tracker
+    allocator/base allocator/token allocator/paged allocator/swa allocator/mamba
     hybrid_cache/hybrid_cache_controller buffer_mode/pipeline l2_transfer hicache_storage
     pool_host/base pool_host/group pool_host/mha pool_host/mamba
 """

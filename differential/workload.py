@@ -38,6 +38,11 @@ class Workload:
             weights |= {self.land: 2, self.poll: 2, self.settle: 2, self.evict_host: 1.2, self.demote_and_return: 3}
         if config.storage:
             weights |= {self.work: 2, self.wait: 0.3, self.break_storage: 0.7, self.store_and_return: 8}
+        if config.linker:
+            weights |= {self.land: 2, self.poll: 1, self.settle: 2, self.wait: 0.3, self.break_storage: 0.7}
+            weights |= {self.store_and_return: 8}
+        if config.unified:
+            weights[self.poll] = 2  # an idle scheduler compacts the arena
         if config.sessions:
             weights[self.close] = 1.5
         self.moves = list(weights)
@@ -112,7 +117,8 @@ class Workload:
         self.script.append(ops.Arrive(prompt, matched))
 
     def _run(self, *prompts: ops.Prompt, chunk: int | None = None) -> None:
-        if self.config.storage and self.config.prefetch_policy != "best_effort" and self.rng.random() < 0.85:
+        prefetches = self.config.storage or self.config.linker not in (None, "layer_wise")
+        if prefetches and self.config.prefetch_policy != "best_effort" and self.rng.random() < 0.85:
             # Admission waits for the storage lookup, which is usually a miss.
             fresh = [prompt for prompt in prompts if prompt.request not in self.waiting]
             self.script += [op for prompt in fresh for op in (ops.Arrive(prompt), ops.Work("query"))]
@@ -313,7 +319,7 @@ class Workload:
             self.script.append(ops.FailStorage("write", rng.randrange(2), rng.choice([0, 1])))
         self._leave_device(thoroughly=rng.random() < 0.7)
         self.settle()
-        if not self.config.buffer_only:
+        if not (self.config.buffer_only or self.config.linker):
             component: Any = rng.choice(["full", "full", *self.config.settings().components])
             host_tokens = math.ceil(self.config.full_pages * self.config.page * self.config.host_ratio)
             self.script.append(ops.EvictHost(component, rng.choice([host_tokens, host_tokens, self._amount()])))
@@ -330,7 +336,7 @@ class Workload:
             stages: list[ops.Op] = [
                 ops.Work("query"),
                 ops.Poll(),
-                ops.Work("read"),
+                ops.Land() if self.config.linker else ops.Work("read"),
                 ops.Work("sync"),
                 ops.Poll(),
                 ops.Settle(),

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from radixspec.models.tree import DEVICE, FULL, MAMBA, SWA, Prefix
+from radixspec.models.tree import DEVICE, FULL, MAMBA, Prefix
 
 from .history import Step
 from .observation import Content, Pool, PoolView, describe
@@ -78,14 +78,13 @@ def _nodes(step: Step) -> Iterator[Violation]:
 
 def _requests(step: Step) -> Iterator[Violation]:
     """What each running request would read next."""
-    state, window = step.after, step.serving.tree.window or 0
+    state, windows = step.after, step.serving.tree.windows
     for name, view in state.requests.items():
         if not view.row:
             continue
         prefix = step.requests[name].text(step.serving)
         slots = {FULL: view.row, MAMBA: view.states[:1]}
-        if state.mapping and all(0 <= slot < len(state.mapping) for slot in view.row):
-            slots[SWA] = tuple(state.mapping[slot] for slot in view.row[-window:])
+        slots |= {window: state.mapped(window, view.row[-windows[window] :]) for window in state.mappings}
         for component, own in slots.items():
             if own:
                 pool = (DEVICE, component)

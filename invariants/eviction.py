@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from radixspec.models.tree import FULL, MAMBA
+from radixspec.models.tree import FULL, MAMBA, SWA, Settings
 
 from .history import Step
 from .observation import Call, flatten
@@ -15,7 +15,7 @@ _FREE_ON_DEVICE = ("next_victim", "evict_leaf", "finish_inner", "demote", "drop_
 
 def check(step: Step) -> Iterator[Violation]:
     for eviction in step.named("eviction"):
-        yield from _judge(eviction)
+        yield from _judge_making_room(eviction) if "fits" in eviction.result else _judge(eviction, step.serving.tree)
     for checkpoint in step.named("checkpoint"):
         for asked in (call.args["asked"] for call in checkpoint.inner if call.name == "eviction"):
             if asked.get(MAMBA, 0) > 1:
@@ -39,7 +39,33 @@ def check(step: Step) -> Iterator[Violation]:
         yield Violation(CHECK, "drain", f"{len(step.after.nodes)} nodes cannot be evicted although nobody holds them")
 
 
-def _judge(eviction: Call) -> Iterator[Violation]:
+def _judge_making_room(eviction: Call) -> Iterator[Violation]:
+    """In one arena any victim helps, so there is no amount to meet. There is only the allocation that must fit."""
+    victims = [call for call in eviction.inner if call.name in _FREE_ON_DEVICE and call.result["freed"]]
+    if any(call.extra["fitted_before"] for call in victims):
+        yield Violation(CHECK, "too much for an allocation", "an eviction went on although the allocation fitted")
+    elif victims and not eviction.result["fits"] and any(eviction.result["evictable"].values()):
+        summary = "an eviction stopped with more evictable, and the allocation does not fit"
+        yield Violation(CHECK, "too little for an allocation", summary)
+
+
+def _judge_jointly(eviction: Call, page: int) -> Iterator[Violation]:
+    """A Full page and an SWA page are of one size here, so either kind counts towards what was asked."""
+    asked = sum(-(-count // page) * page for count in eviction.args["asked"].values())
+    victims = [call for call in eviction.inner if call.name in _FREE_ON_DEVICE]
+    sizes = [sum(map(len, call.result["freed"].values())) for call in victims]
+    if sizes and sum(sizes[:-1]) >= asked:
+        yield Violation(CHECK, "too much jointly", f"asked for {asked} slots, it went on after {sum(sizes[:-1])}")
+    elif sum(sizes) < asked and any(eviction.result["evictable"][name] for name in (FULL, SWA)):
+        yield Violation(
+            CHECK, "too little jointly", f"asked for {asked} slots, it freed {sum(sizes)} with more evictable"
+        )
+
+
+def _judge(eviction: Call, settings: Settings) -> Iterator[Violation]:
+    if settings.evicts_jointly:
+        yield from _judge_jointly(eviction, settings.page)
+        return
     asked, reported = eviction.args["asked"], eviction.result["evicted"]
     freed: Counter[str] = Counter()
     component, queued, stuck = FULL, 0, False

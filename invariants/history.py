@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from radixspec.models import requests
 from radixspec.models.requests import Published, Request, Serving
-from radixspec.models.tree import MAMBA, SWA, Prefix
+from radixspec.models.tree import MAMBA, Prefix
 
 from .observation import Call, Observation, Snapshot, flatten
 from .stamps import stamps_of
@@ -17,7 +17,7 @@ class Checkpoint(NamedTuple):
     call: Call
     request: Request
     expected: list[Published]
-    window_was_held: bool
+    windows_were_held: bool
 
 
 @dataclass
@@ -60,6 +60,7 @@ class History:
         self.serving, self.predates_spec = serving, predates_spec
         self.requests: dict[str, Request] = {}
         self.writers: dict[int, tuple[Prefix, int]] = {}
+        self.on_device: dict[str, int] = {}  # by request: what its latest lookup found there
         self.latest = Snapshot()
 
     def advance(self, seen: Observation, operation: str) -> Step:
@@ -68,7 +69,7 @@ class History:
         for call in step.calls:
             if "request" in call.args:
                 self._follow(call, step)
-            elif call.name == "decode_room":
+            elif call.name == "decode_room" and call.result["free"]:
                 step.rooms.append((call, [self.requests[name].computed for name in call.args["requests"]]))
             elif call.name == "decode":
                 for name in call.args["requests"]:
@@ -84,12 +85,15 @@ class History:
             case "lookup":
                 step.lookups.append((call, request.lookup_key(self.serving)))
                 found = next((inner.result for inner in call.inner if inner.name == "match"), {})
+                self.on_device[name] = call.result["on_device"]
                 request.swa_branch, request.mamba_branch = found.get("swa_branch"), found.get("mamba_branch")
             case "admission" if call.result["admitted"]:
                 request.shared = request.computed = call.result["hit"]
                 request.locked = frozenset(self.serving.tree.components)
                 # Storage can show a longer branch than the tree did.
                 request.swa_branch = call.result.get("storage_branch", request.swa_branch)
+                if any(inner.name == "linked_load" for inner in call.inner):
+                    requests.load_from_store(self.serving, request, self.on_device[name])
             case "forward":
                 request.tracked_before = request.tracked if args["tracked"] else request.tracked_before
                 request.computed, request.tracked = args["end"], args["tracked"] or request.tracked
@@ -98,7 +102,7 @@ class History:
                 own = stamps_of(text)
                 self.writers.update((own[at], (text, at)) for at in range(args["start"], args["end"]))
             case "checkpoint":
-                held = SWA in request.locked
+                held = request.locked.issuperset(self.serving.tree.windows)
                 if args["stop"]:
                     requests.stop_at(self.serving, request, args["stop"])
                 # A checkpoint is optional: it is skipped when no slot can be had for the state.

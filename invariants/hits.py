@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from radixspec.models.tree import DEVICE, FULL, HOST, MAMBA, SWA, Prefix, Settings
+from radixspec.models.tree import DEVICE, FULL, HOST, MAMBA, SHORT_SWA, SWA, Prefix, Settings
 
 from .history import Step
 from .observation import Call, Snapshot, describe, flatten
@@ -20,12 +20,13 @@ def check(step: Step) -> Iterator[Violation]:
     yield from _lookups_use_the_request(step)
     yield from _matches_find_what_is_cached(step)
     yield from _finished_requests_stay_matchable(step)
-    yield from _host_hits_are_loaded(step)
+    if not step.serving.tree.linked:
+        yield from _host_hits_are_loaded(step)
 
 
 def cached_positions(state: Snapshot, key: Prefix, tiers: Collection[str]) -> dict[str, set[int]]:
     """Per component, the positions of `key` that it holds. A state counts for its last position."""
-    held: dict[str, set[int]] = {FULL: set(), SWA: set(), MAMBA: set()}
+    held: dict[str, set[int]] = {FULL: set(), SWA: set(), SHORT_SWA: set(), MAMBA: set()}
     start = 0
     for end, node in state.path(key):
         for tier, component in node.slots:
@@ -40,10 +41,10 @@ def cached_positions(state: Snapshot, key: Prefix, tiers: Collection[str]) -> di
 def usable_length(held: dict[str, set[int]], settings: Settings, limit: int) -> int:
     """The longest prefix that a request could run on, worked out by position and not by node."""
     reach = next((position for position in range(limit) if position not in held[FULL]), limit)
-    window = (settings.window or 0) if settings.gated else 0
+    windows = settings.windows.items() if settings.gated else ()
     for end in range(reach // settings.page * settings.page, 0, -settings.page):
         has_state = not settings.state_grid or end - 1 in held[MAMBA]
-        if has_state and held[SWA].issuperset(range(max(end - window, 0), end)):
+        if has_state and all(held[name].issuperset(range(max(end - size, 0), end)) for name, size in windows):
             return end
     return 0
 
@@ -55,7 +56,9 @@ def _lookups_use_the_request(step: Step) -> Iterator[Violation]:
         if match is None or match.args["key"] != key:
             used = describe(match.args["key"]) if match else "nothing"
             yield Violation(CHECK, "lookup key", f"request {name} should look up {describe(key)}, not {used}")
-        elif lookup.result != {"on_device": match.result["device_length"], "host_hit": match.result["host_hit"]}:
+        elif lookup.result["on_device"] != match.result["device_length"] or (
+            lookup.result["host_hit"] != match.result["host_hit"] and not step.serving.tree.linked
+        ):
             yield Violation(CHECK, "lookup result", f"request {name} was not told the hit that the tree found")
 
 
@@ -87,7 +90,7 @@ def _finished_requests_stay_matchable(step: Step) -> Iterator[Violation]:
         return
     # A later checkpoint in the batch may evict, so only the last is judged.
     last, settings = step.checkpoints[-1], step.serving.tree
-    if not (last.call.args["finished"] and last.expected and (last.window_was_held or not settings.window)):
+    if not (last.call.args["finished"] and last.expected and last.windows_were_held):
         return
     key = max((published.key for published in last.expected), key=lambda prefix: len(prefix.units))
     usable = usable_length(cached_positions(step.after, key, (DEVICE, HOST)), settings, len(key.units))

@@ -5,6 +5,7 @@ from radixspec.models.requests import Serving
 from . import checkpoints, content, eviction, hits, locks, ownership, structure, transfers
 from .events import EventMirror
 from .history import History, Step
+from .linker import LinkerDuties
 from .observation import Observation
 from .storage import StorageDuties
 from .violation import Violation
@@ -12,7 +13,12 @@ from .violation import Violation
 
 class Judge:
     def __init__(
-        self, serving: Serving, kv_events: bool, storage: StorageDuties | None, predates_spec: bool, every_step: bool
+        self,
+        serving: Serving,
+        kv_events: bool,
+        storage: StorageDuties | LinkerDuties | None,
+        predates_spec: bool,
+        every_step: bool,
     ) -> None:
         """Some duties compare the states before and after one operation, so they need `every_step`."""
         self.history = History(serving, predates_spec)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from radixspec.models.tree import DEVICE, FULL, MAMBA, SWA, Prefix
+from radixspec.models.tree import DEVICE, FULL, MAMBA, Prefix
 
 from .history import Step
 from .observation import LockView, Pool, Snapshot, describe
@@ -48,7 +48,7 @@ def check_coverage(step: Step) -> Iterator[Violation]:
             continue
         spans = {
             FULL: len(lock.node.units) if lock.tier == DEVICE else settings.page,
-            SWA: settings.window or 0,
+            **settings.windows,
             MAMBA: 1,
         }
         for component in sorted(lock.components):

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from radixspec.models.tree import Namespace, Prefix, Slots
+from radixspec.models.tree import SWA, Namespace, Prefix, Slots
 
 Pool = tuple[str, str]  # tier, component
 # A stamp, or one stamp per lane where the layers of a slot disagree.
@@ -41,8 +41,12 @@ class NodeView(NamedTuple):
 class RequestView(NamedTuple):
     row: Slots  # the Full slot of each computed position
     shared: int
-    floor: int
+    floors: dict[str, int]  # by window
     states: Slots  # the live Mamba state first
+
+    @property
+    def floor(self) -> int:
+        return self.floors.get(SWA, 0)
 
 
 class LockView(NamedTuple):
@@ -75,11 +79,16 @@ class Snapshot:
     requests: dict[str, RequestView] = field(default_factory=dict)
     locks: list[LockView] = field(default_factory=list)
     pools: dict[Pool, PoolView] = field(default_factory=dict)
-    mapping: list[int] = field(default_factory=list)  # Full slot to SWA slot
+    mappings: dict[str, list[int]] = field(default_factory=dict)  # by window: Full slot to SWA slot
+    staged: dict[Pool, Slots] = field(default_factory=dict)  # the targets of the linker's prefetches
     pending: dict[str, int] = field(default_factory=dict)  # transfers under way, by kind
     stored: dict[str, StoredPage] = field(default_factory=dict)
     tallies: dict[str, Any] = field(default_factory=dict)  # the core's own summaries, read now and then
     misplaced: list[Prefix] = field(default_factory=list)  # nodes that their own key does not reach
+
+    def mapped(self, window: str, slots: Slots) -> Slots:
+        mapping = self.mappings[window]
+        return tuple([mapping[slot] if 0 <= slot < len(mapping) else -1 for slot in slots])
 
     def path(self, key: Prefix) -> list[tuple[int, NodeView]]:
         """The cached stretches along `key`, each with its end. The last may stop inside its node."""

@@ -6,7 +6,7 @@ from radixspec.models.tree import DEVICE, FULL, HOST, SWA, Prefix, Slots
 
 from .history import Step
 from .observation import Pool, PoolView, Snapshot, describe, show_tokens
-from .violation import Violation, pool_label
+from .violation import LABELS, Violation, pool_label
 
 CHECK = "slot-ownership"
 Owner = Prefix | str
@@ -15,12 +15,12 @@ FREE = "the free list"
 
 def check(step: Step) -> Iterator[Violation]:
     state = step.after
-    if state.mapping:
+    if state.mappings:
         yield from _inserts_free_only_live_swa(step)
     for pool, view in state.pools.items():
         yield from _one_owner_each(state, pool, view)
-    if state.mapping:
-        yield from _mapping_agrees(state)
+    for window in state.mappings:
+        yield from _mapping_agrees(state, window)
 
 
 def _inserts_free_only_live_swa(step: Step) -> Iterator[Violation]:
@@ -40,18 +40,15 @@ def _holdings(state: Snapshot, pool: Pool) -> Iterator[tuple[Owner, Slots]]:
             yield prefix, node.slots[pool]
     if pool[0] == HOST:
         return
+    yield "a prefetch", state.staged.get(pool, ())
     for name, request in state.requests.items():
         if pool[1] == FULL:
             slots = request.row[request.shared :]
-        elif pool[1] == SWA:
-            slots = tuple(_mapped(state, slot) for slot in request.row[max(request.shared, request.floor) :])
+        elif pool[1] in state.mappings:
+            slots = state.mapped(pool[1], request.row[max(request.shared, request.floors[pool[1]]) :])
         else:
             slots = request.states
         yield f"request {name}", slots
-
-
-def _mapped(state: Snapshot, slot: int) -> int:
-    return state.mapping[slot] if 0 <= slot < len(state.mapping) else -1
 
 
 def _owner(owner: Owner) -> str:
@@ -105,20 +102,20 @@ def _may_be_staged(state: Snapshot, pool: Pool) -> bool:
     return pool[1] != FULL and "staging" in state.pending
 
 
-def _mapping_agrees(state: Snapshot) -> Iterator[Violation]:
+def _mapping_agrees(state: Snapshot, window: str) -> Iterator[Violation]:
+    label = LABELS[window]
     for prefix, node in state.nodes.items():
         full = node.slots.get((DEVICE, FULL), ())
-        mapped = tuple(_mapped(state, slot) for slot in full)
-        own = node.slots.get((DEVICE, SWA), (0,) * len(full))
+        mapped, own = state.mapped(window, full), node.slots.get((DEVICE, window), (0,) * len(full))
         if mapped != own:
-            summary = f"node {describe(prefix)} maps to SWA slots {list(mapped)} and holds {list(own)}"
+            summary = f"node {describe(prefix)} maps to {label} slots {list(mapped)} and holds {list(own)}"
             yield Violation(CHECK, "mapping of a node", summary)
             return
     for name, request in state.requests.items():
-        if any(_mapped(state, slot) for slot in request.row[request.shared : request.floor]):
-            yield Violation(CHECK, "mapping below the floor", f"request {name} still maps SWA below its floor")
+        if any(state.mapped(window, request.row[request.shared : request.floors[window]])):
+            yield Violation(CHECK, "mapping below the floor", f"request {name} still maps {label} below its floor")
             return
-    full_pool = state.pools[DEVICE, FULL]
+    full_pool, mapping = state.pools[DEVICE, FULL], state.mappings[window]
     size = full_pool.page
-    if stale := [page for page in full_pool.free if any(state.mapping[page * size : (page + 1) * size])]:
-        yield Violation(CHECK, "mapping of a free slot", f"free Full slot {stale[0] * size} still maps to an SWA slot")
+    if stale := [page for page in full_pool.free if any(mapping[page * size : (page + 1) * size])]:
+        yield Violation(CHECK, "mapping of a free slot", f"free Full slot {stale[0] * size} still maps to {label}")

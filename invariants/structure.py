@@ -50,7 +50,7 @@ def _tallies(step: Step) -> dict[str, object]:
 
     has_window = bool(step.serving.tree.window)
     return {
-        "total_size": (len(slots(FULL)), len(slots(SWA)) + len(slots(MAMBA))),
+        "total_size": (len(slots(FULL)), sum(len(slots(name)) for name in step.serving.tree.components[1:])),
         "all_values_flatten": slots(FULL),
         "all_mamba_values_flatten": slots(MAMBA),
         "walk_for_kv_canary of unlocked nodes": placed(lambda node: not node.full_locks),

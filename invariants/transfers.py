@@ -12,9 +12,9 @@ from .violation import LABELS, Owed, Violation
 
 def check(step: Step) -> Iterator[Violation]:
     settings = step.serving.tree
+    yield from _acks_are_seen(step)
     if not settings.write_policy:
         return
-    yield from _acks_are_seen(step)
     for copy in step.named("queue_write", "queue_load"):
         if not (copy.result["queued"] or copy.result["short_of"]):
             kind = "backup" if copy.name == "queue_write" else "load-back"

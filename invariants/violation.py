@@ -29,7 +29,7 @@ class Violation:
         return f"{self.kind}/{self.check}/{self.field}"
 
 
-LABELS = {"full": "Full", "swa": "SWA", "mamba": "Mamba"}
+LABELS = {"full": "Full", "swa": "SWA", "short_swa": "short SWA", "mamba": "Mamba"}
 
 
 def pool_label(pool: tuple[str, str]) -> str:

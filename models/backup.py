@@ -91,6 +91,18 @@ def finish_backup(ack: Node) -> None:
             node.backup_ack = None
 
 
+def finish_offload(ack: Node, succeeded: bool) -> None:
+    for node in ack.upward():
+        node.is_offloaded |= succeeded and node.backup_ack is ack
+    finish_backup(ack)
+
+
+def note_fetched(node: Node, anchor: Node) -> None:
+    """What came from the external store need not go back to it."""
+    for part in node.trailing(node.end - anchor.end):
+        part.is_offloaded = True
+
+
 def commit_load_back(tree: Tree, anchor: Node, allocated: Mapping[str, Slots]) -> None:
     plan = load_plan(tree, anchor)
     _deal(tree, _kept(tree, plan), DEVICE, allocated)

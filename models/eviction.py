@@ -70,6 +70,17 @@ def next_victim(tree: Tree, walk: Walk, evicted: int, choose: Choose = first) ->
     return step
 
 
+def next_joint_victim(tree: Tree) -> tuple[str, Node] | None:
+    """Full leaves and SWA compete in one order of use. An SWA victim loses only its SWA, even if it is a leaf."""
+    held, locked = tree.held(DEVICE), tree.held(DEVICE, SWA)
+    nodes = list(tree.nodes())
+    candidates = [(node.used, node.end, FULL, node) for node in nodes if is_device_leaf(node, held)]
+    candidates += [
+        (node.device_used[SWA], node.end, SWA, node) for node in nodes if SWA in node.device and node not in locked
+    ]
+    return min(candidates, key=lambda candidate: candidate[:2])[2:] if candidates else None
+
+
 def _inner_backup_size(tree: Tree, node: Node, component: str) -> int:
     if not tree.settings.write_back or component in node.host:
         return 0

@@ -1,5 +1,6 @@
 """Inserting a request's slots: what the tree adopts, and what it hands back as duplicates."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -96,7 +97,7 @@ def _overlap(tree: Tree, node: Node, request: Insert, done: Inserted) -> None:
     else:
         done.free_full_only += node.device[FULL]
         node.device[FULL] = incoming
-    tree.place(node, SWA, request.swa[node.start : node.end])
+    tree.place(node, SWA, node.device[FULL] if tree.settings.unified else request.swa[node.start : node.end])
 
 
 def _adopt(tree: Tree, node: Node, request: Insert, cap: bool) -> None:
@@ -136,7 +137,10 @@ def _count_hit(tree: Tree, node: Node, request: Insert, done: Inserted) -> None:
         return
     node.hits += 1
     threshold = {"write_through": 1, "write_through_selective": 2}.get(tree.settings.write_policy or "")
-    if threshold and node.hits >= threshold and FULL not in node.host:
+    if tree.settings.linked:
+        if not _is_offloaded(node):
+            _back_up(node, done, _is_offloaded)
+    elif threshold and node.hits >= threshold and FULL not in node.host:
         _back_up(node, done)
 
 
@@ -145,11 +149,19 @@ def _gained_parts_to_back_up(tree: Tree, node: Node) -> bool:
     return settled and not tree.settings.write_back and lacks_host_parts(tree, node)
 
 
-def _back_up(node: Node, done: Inserted) -> None:
+def _is_on_host(node: Node) -> bool:
+    return FULL in node.host
+
+
+def _is_offloaded(node: Node) -> bool:
+    return node.is_offloaded or node.backup_ack is not None
+
+
+def _back_up(node: Node, done: Inserted, is_done: Callable[[Node], bool] = _is_on_host) -> None:
     """Ancestors go first, so that what is on the host is always a prefix."""
     chain = [node]
     for ancestor in list(node.upward())[1:]:
-        if FULL in ancestor.host or ancestor in done.backups[-1:]:
+        if is_done(ancestor) or ancestor in done.backups[-1:]:
             break
         chain.append(ancestor)
     done.backups += reversed(chain)

@@ -77,11 +77,11 @@ def match(tree: Tree, key: Prefix) -> Match:
     found.host_hit = sum(len(node.host.get(FULL, ())) for node in best.trailing(best.end - on_device.end))
     usable = on_device.end + found.host_hit
 
+    tree.use_window(best)
     now = tree.tick()
     for node in best.upward():
         node.used = now
     if settings.window:
-        tree.use_window(best)
         found.swa_host_hit = sum(len(node.units) for node in swa_only_on_host(best, settings.window))
         found.swa_branch = branch_point(found.last_visited.end, usable, settings.page)
     if settings.state_grid:

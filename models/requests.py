@@ -86,9 +86,32 @@ def start_decode_step(serving: Serving, request: Request, is_draft: bool = False
     if request.decoded and not is_draft:
         move_floor(serving, request, request.computed, serving.window_interval)
     window = serving.tree.window
-    if window and serving.early_window_release and min(request.decoded, request.shared) >= window:
+    if serving.early_window_release and len(serving.tree.windows) > 1:
+        _release_passed_windows(serving, request)
+    elif window and serving.early_window_release and min(request.decoded, request.shared) >= window:
         request.locked -= {SWA, MAMBA}
     request.decoded += 1
+
+
+def _release_passed_windows(serving: Serving, request: Request) -> None:
+    """Each window goes by itself, unless a state that is still to be published needs it. The state's lock goes last."""
+    windows = serving.tree.windows
+    for component, window in windows.items():
+        is_needed = request.tracked is not None and request.tracked - window < request.shared
+        if request.decoded >= window and not is_needed:
+            request.locked -= {component}
+    if request.shared and not request.locked & windows.keys():
+        request.locked -= {MAMBA}
+
+
+def load_from_store(serving: Serving, request: Request, on_device: int) -> None:
+    """What the linker loads is the request's own until its next checkpoint. It comes with one window of SWA."""
+    request.shared, window = on_device, serving.tree.window
+    if window:
+        kept = whole_pages(window, serving.tree.page) if serving.tree.gated else 0
+        request.floor = max(request.floor, request.computed - kept)
+    if (request.swa_branch or 0) <= request.computed:
+        request.swa_branch = None
 
 
 def state_length(serving: Serving, request: Request) -> int:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import pairwise, takewhile
 from typing import Final, NamedTuple
 
 FULL: Final = "full"
 SWA: Final = "swa"
+SHORT_SWA: Final = "short_swa"  # a second, shorter window
 MAMBA: Final = "mamba"
 DEVICE: Final = "device"
 HOST: Final = "host"
@@ -42,6 +44,7 @@ def key_of(tokens: Sequence[int], namespace: Namespace, page: int, bigram: bool)
 class Settings:
     page: int = 1
     window: int | None = None  # None: no SWA component
+    short_window: int | None = None
     gated: bool = True
     state_grid: int | None = None  # where a Mamba checkpoint can land; None: no Mamba component
     states_per_path: int | None = None
@@ -52,10 +55,25 @@ class Settings:
     buffer_only: bool = False
     swa_host_pool: bool = False
     host_only_states: bool = False
+    unified: bool = False  # one arena, in which a window's slot has the id of its Full slot
+    linked: bool = False  # an external store takes every node that is hit
+
+    @cached_property
+    def windows(self) -> dict[str, int]:
+        return {name: size for name, size in ((SWA, self.window), (SHORT_SWA, self.short_window)) if size}
+
+    @cached_property
+    def components(self) -> tuple[str, ...]:
+        return (FULL, *self.windows) + (MAMBA,) * bool(self.state_grid)
 
     @property
-    def components(self) -> tuple[str, ...]:
-        return (FULL,) + (SWA,) * bool(self.window) + (MAMBA,) * bool(self.state_grid)
+    def stored_components(self) -> tuple[str, ...]:
+        """A window that does not gate a match is computed again, so it is not worth storing."""
+        return tuple(name for name in self.components if self.gated or name != SWA)
+
+    @property
+    def evicts_jointly(self) -> bool:
+        return self.policy == "joint_lru" and self.unified and self.components == (FULL, SWA)
 
     @property
     def write_back(self) -> bool:
@@ -83,6 +101,7 @@ class Node:
     backup_ack: Node | None = None  # the node whose ack ends the copy that covers this one
     load_anchor: Node | None = None  # likewise for a load-back, under write_back
     awaits_demotion: bool = False
+    is_offloaded: bool = False
 
     @property
     def start(self) -> int:
@@ -235,16 +254,19 @@ class Tree:
         upper = Node(node.parent, node.namespace, node.units[:length], position)
         upper.created, upper.hits, upper.priority = node.created, node.hits, node.priority
         upper.reach, upper.backup_ack, upper.load_anchor = node.reach, node.backup_ack, node.load_anchor
+        upper.is_offloaded = node.is_offloaded
         for lower_slots, upper_slots in ((node.device, upper.device), (node.host, upper.host)):
             for component in lower_slots.keys() - {MAMBA}:
                 slots = lower_slots[component]
                 upper_slots[component], lower_slots[component] = slots[:length], slots[length:]
-        # A split is no use of the window, but both halves count as used for Full.
+        # A split is no use of the window, but both halves count as used for Full, except in a joint order.
         if SWA in node.device_used:
             upper.device_used[SWA] = node.device_used[SWA]
         if SWA in node.host_used and node not in self.held(HOST, SWA):
             upper.host_used[SWA] = node.host_used[SWA]
-        upper.used = node.used = self.tick()
+        upper.used = self.tick()
+        if not self.settings.evicts_jointly:
+            node.used = upper.used
         node.parent.children[self._edge(upper)] = upper
         node.parent, node.units = upper, node.units[length:]
         upper.children[self._edge(node)] = node

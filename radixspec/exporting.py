@@ -204,8 +204,12 @@ def export(options: Namespace, report: Report) -> None:
                 f"tests are written for the interface of SGLang {RELEASES[-1]}. Use that, or a later one."
             )
         case, failure = _smallest(target, case)
-        if case.config.ranks > 1 or case.config.media:
-            raise CannotCheck("this fault needs two ranks or media, which an exported test lacks. Share the case file.")
+        config = case.config
+        if config.ranks > 1 or config.media or config.unified or config.linker:
+            raise CannotCheck(
+                "this fault needs two ranks, media, the unified pool or the linker, which an exported test lacks. "
+                "Share the case file."
+            )
         shown = {each.violation.signature for each in other.perform(Run(case)).outcome.failures}
         search = Search(case, failure, target, None if failure.violation.signature in shown else other)
         if (source := search.test()) is None:

@@ -106,7 +106,7 @@ def tell_operation(op: ops.Op) -> str:
 
 _MEANING = {
     ops.Flush: "the cache",
-    ops.Land: "the oldest copy to the host",
+    ops.Land: "the oldest copy",
     ops.Poll: "acks and storage queues",
     ops.Settle: "all transfers",
     ops.Wait: "past the prefetch deadline",

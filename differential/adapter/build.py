@@ -26,6 +26,7 @@ from sglang.srt.mem_cache.memory_pool import (
 )
 from sglang.srt.mem_cache.static_kv_storage import StaticPoolShape, kv_storage_of
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
+from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 from sglang.srt.mem_cache.unified_cache.unified_tree_core import UnifiedTreeCore
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang.srt.runtime_context import SpawnRanks, publish
@@ -35,8 +36,9 @@ from radixspec.differential.config import RING_COMPRESSION, Config
 from radixspec.differential.errors import CannotCheck
 from radixspec.models.tree import FULL, MAMBA, SWA
 
-from . import standins
+from . import standins, unified
 
+TYPES = {FULL: ComponentType.FULL, SWA: ComponentType.SWA, MAMBA: ComponentType.MAMBA}
 LAYERS_PER_POOL = 2
 RETRACT_DECODE_STEPS = 2  # SGLang's 20 would empty a tiny pool at every retraction
 
@@ -51,6 +53,14 @@ class Stack:
     pool: Any
     allocator: Any
     cache: Any
+    kinds: dict[str, Any]  # by component: its ComponentType
+    sub_pools: dict[str, str]  # by window: SGLang's name for it
+
+    def band(self, component: str) -> Any:
+        """The component's own allocator in a unified pool."""
+        if component in self.sub_pools:
+            return self.allocator.window_allocators[self.sub_pools[component]]
+        return self.allocator.mamba_allocator if component == MAMBA else self.allocator.full_attn_allocator
 
 
 def layers_of(config: Config) -> dict[str, list[int]]:
@@ -71,6 +81,7 @@ def configured(config: Config, device: str) -> Iterator[Any]:
         page_size=config.page,
         attention_backend="torch_native" if device == "cpu" else "triton",
         disable_overlap_schedule=True,
+        **({"enable_unified_memory": True} if config.unified else {}),
         **config.state_flags,
         **config.hicache_flags,
     )
@@ -85,6 +96,10 @@ def configured(config: Config, device: str) -> Iterator[Any]:
     }
     with ExitStack() as undo:
         undo.enter_context(standins.installed(device, config.ring))
+        if config.unified and device == "cpu":
+            undo.enter_context(standins.unified_allocation_kernels())
+        if config.linker:
+            undo.enter_context(standins.linker_clock())
         for switch, value in switches.items():
             undo.enter_context(switch.override(value))
         publish(server_args, role="scheduler", ranks=SpawnRanks(world_rank=0))
@@ -92,20 +107,15 @@ def configured(config: Config, device: str) -> Iterator[Any]:
 
 
 def build(config: Config, core: str, device: str, server_args: Any, storage: Path | None, group: Any) -> Stack:
-    rows = _rows(config, device)
-    pool = _ring_pool(config, device) if config.ring else _pool(config, device, rows)
-    allocator = _allocator(config, device, rows, pool)
+    if config.unified:
+        slots = unified.storage_of(config, device, layers_of(config))
+        rows, allocator, sub_pools = slots.requests, slots.allocator, unified.sub_pools_of(config)
+    else:
+        rows, allocator, slots = _static_storage(config, device)
+        sub_pools = {SWA: SWA} if config.window else {}
+    pool = allocator.get_kvcache()
     if config.mamba:
-        allocator.state = rows.state
-        rows.state.bind_routes(pool.layer_router)
-    shape = StaticPoolShape(
-        has_window=bool(config.window),
-        has_state=bool(config.mamba),
-        token_capacity=allocator.size,
-        window=config.window,
-        checkpoint_interval=config.state_chunk if config.mamba else None,
-    )
-    slots = kv_storage_of(rows, allocator, shape=shape)
+        allocator.state.bind_routes(pool.layer_router)
     slots.bind_window_retention(config.window, None)
     options = dict(  # noqa: C408
         disable=False,
@@ -127,12 +137,33 @@ def build(config: Config, core: str, device: str, server_args: Any, storage: Pat
     )
     options_set.update(options)
     params = CacheInitParams(**options)
-    stack = Stack(config, device, rows, pool, allocator, new_cache(config, core, params))
+    cache = new_cache(config, core, params)
+    kinds = {
+        name: cache.window_slot_of(sub_pools[name]) if config.unified and name in sub_pools else TYPES[name]
+        for name in config.settings().components
+    }
+    stack = Stack(config, device, rows, pool, allocator, cache, kinds, sub_pools)
     if config.write_policy:
         with envs.SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR.override(str(storage)):
             stack.cache.init_hicache(server_args, params)
         _wire_host_tier(stack)
     return stack
+
+
+def _static_storage(config: Config, device: str) -> tuple[Any, Any, Any]:
+    rows = _rows(config, device)
+    pool = _ring_pool(config, device) if config.ring else _pool(config, device, rows)
+    allocator = _allocator(config, device, rows, pool)
+    if config.mamba:
+        allocator.state = rows.state
+    shape = StaticPoolShape(
+        has_window=bool(config.window),
+        has_state=bool(config.mamba),
+        token_capacity=allocator.size,
+        window=config.window,
+        checkpoint_interval=config.state_chunk if config.mamba else None,
+    )
+    return rows, allocator, kv_storage_of(rows, allocator, shape=shape)
 
 
 def new_cache(config: Config, core: str, params: Any) -> Any:

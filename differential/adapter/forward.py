@@ -11,12 +11,13 @@ from sglang.srt.mem_cache.kv.decl import STATE_PART
 from sglang.srt.mem_cache.memory_pool import KVWriteLoc
 
 from radixspec.invariants.observation import Pool
-from radixspec.invariants.stamps import stamps_of
+from radixspec.invariants.stamps import POISON, stamps_of
 from radixspec.models.tree import DEVICE, FULL, MAMBA, SWA, key_of
 
 from . import media, memory
 from .build import LAYERS_PER_POOL, Stack, layers_of
 from .log import CallLog
+from .snapshot import read_mappings
 
 
 class Model:
@@ -32,10 +33,13 @@ class Model:
         stack = self.stack
         if stack.config.write_policy:
             stack.cache.cache_controller.layer_done_counter.set_consumer(batch.hicache_consumer_index)
+        store = stack.cache.linker.cache_linker if stack.config.linker else None
+        if store:
+            store.layer_done_counter.set_consumer(batch.hicache_consumer_index)
         if stack.config.mamba:
             self._prepare_states(batch)
         content = dict(zip(self.lanes, memory.read(self._buffers_as_seen(batch)), strict=True))
-        mapping = stack.allocator.full_to_swa_index_mapping.tolist() if SWA in self.lanes else []
+        mappings, windows = read_mappings(stack), stack.config.settings().windows
 
         written: list[int] = []
         states: dict[int, int] = {}
@@ -43,19 +47,23 @@ class Model:
             end = request.kv.kv_committed_len
             row = stack.rows.req_to_token[request.kv.req_pool_idx, :start].tolist()
             slots = {FULL: row}
-            if SWA in self.lanes:
-                slots[SWA] = [mapping[slot] for slot in row[max(start - (stack.config.window or 0), 0) :]]
+            for window, mapping in mappings.items():
+                slots[window] = [mapping[slot] for slot in row[max(start - windows[window], 0) :]]
             output = tuple(map(media.as_output, outputs[index]))
             request.output_ids.extend(output)
             tokens = media.decode(request.origin_input_ids + request.output_ids, request, "media_prefix_identity")
             namespace = request.extra_key, request.cache_salt
             own = stamps_of(key_of(tokens, namespace, 1, stack.config.eagle))
+            is_spoilt = store is not None and request.rid in store.failed_loads
+            if is_spoilt:
+                own = (POISON,) * len(own)  # it was computed from bytes that never arrived
             written += own[start:end]
             if MAMBA in self.lanes:
                 slots[MAMBA] = stack.rows.get_mamba_indices(batch.req_pool_indices[index : index + 1]).tolist()
                 states[slots[MAMBA][0]] = own[end - 1]
                 if length := tracked[index]:
                     states[int(batch.mamba_track_indices[index])] = own[length - 1]
+            slots = {} if is_spoilt else slots
             seen = {
                 component: [content[component][slot // self.lanes[component].grain] for slot in read]
                 for component, read in slots.items()
@@ -69,11 +77,12 @@ class Model:
 
     def _prepare_states(self, batch: Any) -> None:
         state = self.stack.allocator.state
+        physical = state.slots.translate if self.stack.config.unified else lambda slots: slots
         if batch.mamba_clear_indices is not None:
-            state.pool.clear_slots(batch.mamba_clear_indices)
+            state.pool.clear_slots(physical(batch.mamba_clear_indices))
         if batch.mamba_cow_src_indices is not None:
             self.stack.pool.layer_router.wait_for_part(STATE_PART)
-            state.copy(batch.mamba_cow_src_indices, batch.mamba_cow_dst_indices)
+            state.copy(physical(batch.mamba_cow_src_indices), physical(batch.mamba_cow_dst_indices))
 
     def _buffers_as_seen(self, batch: Any) -> list[memory.Array]:
         """During a load-back, each layer is copied straight after its own wait and before the next one's."""
@@ -101,7 +110,13 @@ class Model:
             rows = {slot // grain: stamp for slot, stamp in pairs if (slot + 1) % grain == 0}
             self.lanes[FULL].write(list(rows), list(rows.values()))
             return
-        windows = {SWA: self.stack.allocator.translate_loc_from_full_to_swa(slots)} if config.window else None
+        windows = None
+        if config.unified:
+            storage = self.stack.cache.kv_storage()
+            windows = {name: storage.window_ids(name, slots) for name in self.stack.sub_pools.values()}
+            slots = self.stack.allocator.translate_write_loc(slots)
+        elif config.window:
+            windows = {SWA: self.stack.allocator.translate_loc_from_full_to_swa(slots)}
         place = KVWriteLoc(slots, physical=True, window_locs=windows)
         for component in self.layers.keys() - {MAMBA}:
             words = torch.as_tensor(self.lanes[component].encode(written))

@@ -18,8 +18,9 @@ from radixspec.models.tree import DEVICE, FULL, HOST, MAMBA, SWA
 from .build import Stack, layers_of
 
 HOST_POOL_NAMES = {FULL: PoolName.KV, SWA: PoolName.SWA, MAMBA: PoolName.MAMBA}
+COMPONENTS_BY_POOL = {name: component for component, name in HOST_POOL_NAMES.items()}
 _TORN = -1
-# A torch tensor, or for one-word rows on CPU its numpy view, on which the same calls take a third of the time.
+# A torch tensor, or for narrow rows on CPU its numpy view, on which the same calls take a third of the time.
 Array = Any
 
 
@@ -38,11 +39,12 @@ class Lanes:
         """[lanes, len(stamps), words]"""
         return self._array(stamps)[:, None] ^ self.tags
 
-    def write(self, rows: Sequence[int], stamps: Sequence[int]) -> None:
+    def write(self, rows: Sequence[int], stamps: Sequence[int], only: int | None = None) -> None:
         index, per_page = self._array(rows), self.buffers[0].shape[1]
         place = (index // per_page, index % per_page)
-        for buffer, words in zip(self.buffers, self.encode(stamps), strict=True):
-            buffer[place] = words
+        for lane, (buffer, words) in enumerate(zip(self.buffers, self.encode(stamps), strict=True)):
+            if only in (None, lane):
+                buffer[place] = words
 
     def poison(self, rows: Sequence[int]) -> None:
         self.write(rows, [POISON] * len(rows))
@@ -56,6 +58,26 @@ class Lanes:
             _library(self.tags).concatenate(buffers or self.buffers).reshape(len(self.names), -1, self.tags.shape[2])
         )
         return words ^ (self.tags * (words != BLANK))
+
+
+@dataclass
+class VirtualLanes(Lanes):
+    """A unified sub-pool, seen by virtual id. Its buffers span the whole arena, which others share."""
+
+    page: int
+    table: Array  # an alias of SGLang's page table
+
+    def _physical(self, rows: Array) -> Array:
+        return self.table[rows // self.page].clip(0) * self.page + rows % self.page
+
+    def write(self, rows: Sequence[int], stamps: Sequence[int], only: int | None = None) -> None:
+        super().write(self._physical(self._array(rows)), stamps, only)
+
+    def poison(self, rows: Sequence[int]) -> None:
+        """A freed id has no bytes, and reads as the padding page."""
+
+    def decode(self, buffers: Sequence[Array] | None = None) -> Array:
+        return super().decode(buffers)[:, self._physical(self._array(range((len(self.table) - 1) * self.page)))]
 
 
 def _library(array: Array) -> Any:
@@ -102,9 +124,15 @@ def lanes_of(stack: Stack) -> dict[Pool, Lanes]:
         for tier, buffers in tiers.items():
             aliases = [each.view(len(each), -1).view(torch.int64).view(len(each), -1, words) for each in buffers]
             arrays = [tags.to(aliases[0].device), *aliases]
-            if stack.device == "cpu" and words == 1:
+            if config.unified:
+                arrays.append(stack.band(component).ids.virtual_to_physical)
+            if stack.device == "cpu" and words <= 2:
                 arrays = [array.numpy() for array in arrays]
-            lanes[tier, component] = Lanes(names, arrays[1:], arrays[0], RING_COMPRESSION if config.ring else 1)
+            if config.unified:
+                page = 1 if component == MAMBA else config.page
+                lanes[tier, component] = VirtualLanes(names, arrays[1:-1], arrays[0], 1, page, arrays[-1])
+            else:
+                lanes[tier, component] = Lanes(names, arrays[1:], arrays[0], RING_COMPRESSION if config.ring else 1)
     return lanes
 
 
@@ -117,13 +145,15 @@ def _part_names(stack: Stack, component: str) -> tuple[str, ...]:
 def _device_buffers(stack: Stack, component: str) -> list[torch.Tensor]:
     config, pool = stack.config, stack.pool
     if component == MAMBA:
-        states = stack.rows.mamba_pool.mamba_cache
+        states = stack.allocator.state.pool.mamba_cache
         return [*states.conv[0], *states.temporal]
     if config.ring:
         return [buffer[pool.unified_swa_pages :] for buffer in pool.unified_kv_pool.kv_buffer]
     if config.attention == "mla":
         return list(pool.kv_buffer)
-    if config.window or config.mamba:
+    if config.unified:
+        pool = stack.cache.kv_storage().view(stack.sub_pools.get(component, component))
+    elif config.window or config.mamba:
         pool = pool.swa_kv_pool if component == SWA else pool.full_kv_pool
     return [*pool.k_buffer, *pool.v_buffer]
 

@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams, MatchPrefixParams
 
 from radixspec.differential import operations as ops
 from radixspec.invariants.observation import Observation, Pool, Snapshot
-from radixspec.models.tree import DEVICE, FULL, HOST, MAMBA, SWA, Prefix
+from radixspec.models.tree import DEVICE, FULL, HOST, MAMBA, SHORT_SWA, SWA, Prefix
 
-from . import kernels, memory, snapshot, standins
+from . import kernels, memory, snapshot, standins, unified
 from .build import Stack
 from .forward import Model
 from .log import CallLog
 from .names import radix_key
-from .recorder import TYPES, Recorder
+from .recorder import Recorder
 from .scheduler import Scheduler
 from .transfers import Transfers
+
+if TYPE_CHECKING:
+    from .linker import Store
 
 PAST_EVERY_DEADLINE = 1e6
 TALLY_EVERY = 7
@@ -40,8 +44,15 @@ class Rank:
         self.lanes = memory.lanes_of(stack)
         self.recorder = Recorder(stack, self.log, partial(snapshot.read_tree, stack))
         self.scheduler = Scheduler(stack, Model(stack, self.lanes, self.log), self.log)
-        self.transfers = Transfers(stack, folder, self.log) if self.config.write_policy else None
+        self.transfers: Transfers | Store | None = None
+        if self.config.write_policy:
+            self.transfers = Transfers(stack, folder, self.log)
+        elif self.config.linker:
+            from .linker import Store  # older releases lack what it imports
+
+            self.transfers = Store(stack, self.lanes, self.log)
         self.bare_locks: dict[str, tuple[str, Any]] = {}
+        self.windows_by_sub_pool = {sub_pool: window for window, sub_pool in stack.sub_pools.items()}
         self.now = 0.0
         self.looks = 0
         self.last = Snapshot()
@@ -77,15 +88,17 @@ class Rank:
             case ops.Unlock():
                 self._unlock(op.holder, op.window_only)
             case ops.Evict():
-                self.evict({FULL: op.full, SWA: op.swa, MAMBA: op.mamba})
+                self.evict({FULL: op.full, SWA: op.swa, SHORT_SWA: op.short_swa, MAMBA: op.mamba})
             case _ if self.transfers:
                 self._apply_to_lower_tiers(op, self.transfers)
+        if self.config.unified and isinstance(op, ops.Poll):
+            self.log.note("compaction").result["moved"] = self.stack.allocator.flush_opportunistic()
         if isinstance(op, ops.Admit | ops.Decode | ops.Finish):
             self.cache.flush_pending_backups()
 
-    def _apply_to_lower_tiers(self, op: ops.Op, transfers: Transfers) -> None:
+    def _apply_to_lower_tiers(self, op: ops.Op, transfers: Transfers | Store) -> None:
         match op:
-            case ops.EvictHost():
+            case ops.EvictHost() if self.config.write_policy:
                 self.evict_host(op.component, op.count)
             case ops.Land() if transfers.land():
                 self.log.note("landed")
@@ -93,11 +106,11 @@ class Rank:
                 with self.log.span("poll") as result:
                     result["acks_missed"] = transfers.poll()
                 self.scheduler.retry_prefetches()
+            case ops.Wait():
+                self.now += PAST_EVERY_DEADLINE
             case ops.Work():
                 transfers.work(op.worker)
                 self.log.note("storage_work", worker=op.worker)
-            case ops.Wait():
-                self.now += PAST_EVERY_DEADLINE
             case ops.FailStorage():
                 transfers.failures[op.access] = op.after
             case ops.LosePage() if transfers.lose_page(op.index):
@@ -132,31 +145,51 @@ class Rank:
 
     def evict(self, asked: dict[str, int]) -> bool:
         amounts = {component: asked.get(component, 0) for component in self.config.settings().components}
-        return bool(eviction_counts(self.cache.evict(eviction_params(amounts))))
+        params = self._with_windows_named(eviction_params(amounts), self.stack.sub_pools)
+        return bool(eviction_counts(self.cache.evict(params)))
+
+    def _with_windows_named(self, params: Any, names: dict[str, str]) -> Any:
+        if self.config.unified:
+            return replace(params, window_num_tokens={names[name]: n for name, n in params.window_num_tokens.items()})
+        return params
 
     def evict_host(self, component: str, count: int) -> int:
         if component not in self.config.settings().components:
             return 0
         with self.log.span("host_eviction", component=component, count=count) as result:
-            result["evicted"] = self.cache.evict_host(count, TYPES[component])
+            result["evicted"] = self.cache.evict_host(count, self.stack.kinds[component])
         return int(result["evicted"])
 
     def _evict(self, call: Callable[[Any], Any], params: Any) -> Any:
-        return self._note_eviction(partial(call, params), eviction_amounts(params), {})
+        asked = eviction_amounts(self._with_windows_named(params, self.windows_by_sub_pool))
+        return self._note_eviction(partial(call, params), asked, {})
 
     def _evict_for_alloc(self, call: Callable[[Any], Any], demand: Any) -> Any:
+        if self.config.unified:
+            return self._make_room_in_the_arena(partial(call, demand), demand)
         needed = {FULL: demand.full_tokens, SWA: demand.window_tokens.get(SWA, 0), MAMBA: demand.state_slots}
         room = {name: allocator.available_size() for name, allocator in snapshot.device_allocators(self.stack).items()}
         if self.config.ring:
             room[SWA] = self.stack.allocator.swa_available_size()
         return self._note_eviction(partial(call, demand), needed, room)
 
+    def _make_room_in_the_arena(self, call: Callable[[], Any], demand: Any) -> Any:
+        allocator = self.stack.allocator
+        pages = allocator.page_demands(demand.completed(allocator.window_pool_names()))
+        self.recorder.fits = fits = partial(allocator.fits_after_frees, {name: n for name, n in pages.items() if n})
+        try:
+            return self._note_eviction(call, {}, {})
+        finally:
+            self.recorder.fits = None
+            self.log.open[-1][-1].result["fits"] = fits()
+
     def _note_eviction(self, call: Callable[[], Any], needed: dict[str, int], room: dict[str, int]) -> Any:
         asked = {component: count - room.get(component, 0) for component, count in needed.items()}
         with self.log.span("eviction", asked={name: count for name, count in asked.items() if count > 0}) as noted:
             before, result = self._evictable(), call()
             noted["evictable_before"] = before
-            noted["evicted"] = eviction_counts(result)
+            counts = eviction_counts(result).items()
+            noted["evicted"] = {self.windows_by_sub_pool.get(name, name): count for name, count in counts}
             noted["evictable"] = self._evictable()
         return result
 
@@ -171,18 +204,18 @@ class Rank:
             return
         found = self._match(op.key)
         # As for a prefetch's anchor, which is the one host lock that a server takes without a device lock.
-        if op.host and self.transfers and self.cache.is_backuped(found.best_match_node):
+        if op.host and self.config.write_policy and self.cache.is_backuped(found.best_match_node):
             node = found.best_match_node
             self.bare_locks[op.holder] = HOST, HostLock(node, self.cache.inc_host_lock_ref(node).to_dec_params())
         else:
-            skip = (TYPES[MAMBA],) if op.skip_state and self.config.mamba else ()
+            skip = (self.stack.kinds[MAMBA],) if op.skip_state and self.config.mamba else ()
             self.bare_locks[op.holder] = DEVICE, self.cache.lock(found.last_device_node, skip)
 
     def _unlock(self, holder: str, window_only: bool) -> None:
         if holder not in self.bare_locks:
             return
         tier, lock = self.bare_locks[holder]
-        if tier == DEVICE and window_only and self.config.window:
+        if tier == DEVICE and window_only and len(self.stack.sub_pools) == 1:
             self.cache.release_swa(lock)
         elif tier == DEVICE:
             self.cache.unlock(self.bare_locks.pop(holder)[1])
@@ -209,11 +242,14 @@ class Rank:
                 snapshot.lock_view(stack, name, holder, lock.node, lock.receipt, tier, lock.swa_released)
             )
         state.pools = snapshot.read_pools(stack, self.lanes, transfers.arriving() if transfers else {})
-        if (DEVICE, SWA) in state.pools:
-            state.mapping = stack.allocator.full_to_swa_index_mapping[:-1].tolist()
+        state.mappings = snapshot.read_mappings(stack)
         if transfers:
             state.locks += snapshot.transfer_locks(stack, name)
             state.pending, state.stored = transfers.pending(), transfers.restorable
+            state.staged = transfers.staged()
+        for (_, component), slots in state.staged.items():
+            # The cache counts a prefetch's slots as protected, although the tree does not have them yet.
+            state.sizes[component] = state.sizes[component][0], state.sizes[component][1] - len(slots)
         self._poison_freed(state)
         self.last = state
         events = snapshot.take_events(stack) if self.config.kv_events else []
@@ -240,16 +276,16 @@ class Rank:
             snapshot.printed_by(self.cache.sanity_check)
         except (AssertionError, AttributeError, RuntimeError) as error:
             return str(error)
-        return None
+        return next(iter(unified.accounting_errors(self.stack)), None) if self.config.unified else None
 
 
 def eviction_params(amounts: dict[str, int]) -> Any:
-    windows = {SWA: amounts[SWA]} if SWA in amounts else {}
+    windows = {name: count for name, count in amounts.items() if name in (SWA, SHORT_SWA)}
     return EvictParams(num_tokens=amounts[FULL], window_num_tokens=windows, mamba_num=amounts.get(MAMBA, 0))
 
 
 def eviction_amounts(params: Any) -> dict[str, int]:
-    return {FULL: params.num_tokens, SWA: params.window_num_tokens.get(SWA, 0), MAMBA: params.mamba_num}
+    return {FULL: params.num_tokens, **params.window_num_tokens, MAMBA: params.mamba_num}
 
 
 def eviction_counts(result: Any) -> dict[str, int]:

@@ -8,7 +8,6 @@ from functools import cache, partial
 from typing import Any
 
 from sglang.srt.mem_cache.unified_cache import cache_action
-from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 from sglang.srt.mem_cache.unified_cache.unified_tree_core import UnifiedTreeCore
 
 from radixspec.differential.errors import CannotCheck
@@ -16,12 +15,11 @@ from radixspec.differential.repository import OVERRIDE
 from radixspec.invariants.observation import Call
 from radixspec.models.tree import DEVICE, FULL, HOST, MAMBA, SWA, Prefix, Slots
 
-from .build import Stack
+from .build import TYPES, Stack
 from .log import CallLog
+from .memory import COMPONENTS_BY_POOL
 from .names import Names
 
-COMPONENTS = {ComponentType.FULL: FULL, ComponentType.SWA: SWA, ComponentType.MAMBA: MAMBA}
-TYPES = {component: kind for kind, component in COMPONENTS.items()}
 # These change nothing, so they are not recorded.
 QUERIES = set(
     """
@@ -50,18 +48,6 @@ def _joined(tensors: Iterable[Any]) -> list[int]:
     return [slot for tensor in tensors for slot in tensor.tolist()]
 
 
-def _by_component(values: dict[Any, Any], convert: Callable[[Any], Any] = int) -> dict[str, Any]:
-    return {COMPONENTS[kind]: converted for kind, value in values.items() if (converted := convert(value))}
-
-
-def _freed(device: dict[Any, Any], host: dict[Any, Any]) -> dict[str, Any]:
-    return {"freed": _by_component(device, _joined), "freed_on_host": _by_component(host, _joined)}
-
-
-def _evicted(result: Any) -> dict[str, Any]:
-    return _freed(result.device_frees, result.host_frees) | {"counted": _by_component(result.tracker)}
-
-
 @cache
 def _public_methods(core_class: type) -> list[str]:
     return [name for name, _ in inspect.getmembers(core_class, inspect.isfunction) if not name.startswith("_")]
@@ -79,6 +65,9 @@ class Recorder:
     def __init__(self, stack: Stack, log: CallLog, read_tree: Callable[[Names], Any]) -> None:
         self.stack, self.core, self.log, self.read_tree = stack, stack.cache.tree_core, log, read_tree
         self.name = Names(self.core, stack.config.page, stack.config.eagle)
+        self.components = {kind: component for component, kind in (TYPES | stack.kinds).items()}
+        self.window = stack.kinds.get(SWA, TYPES[SWA])
+        self.fits: Callable[[], bool] | None = None  # set while an eviction makes room in a unified pool
         self.inside = False
         self.insert: Call | None = None
         self.receipts: dict[Any, int] = {}
@@ -100,9 +89,21 @@ class Recorder:
         if record:
             named = (kwargs.get(name, default) for name, default in _parameters(method)[len(args) :])
             record(result, *args, *named)
+            if self.fits and self.log.open[-1]:
+                # The controller frees what a call returns only afterwards.
+                self.log.open[-1][-1].extra["fitted_before"] = self.fits()
         elif self.read_tree(self.name) != before:
             self.on_unknown_call(method)
         return result
+
+    def _by_component(self, values: dict[Any, Any], convert: Callable[[Any], Any] = int) -> dict[str, Any]:
+        return {self.components[kind]: converted for kind, value in values.items() if (converted := convert(value))}
+
+    def _freed(self, device: dict[Any, Any], host: dict[Any, Any]) -> dict[str, Any]:
+        return {"freed": self._by_component(device, _joined), "freed_on_host": self._by_component(host, _joined)}
+
+    def _evicted(self, result: Any) -> dict[str, Any]:
+        return self._freed(result.device_frees, result.host_frees) | {"counted": self._by_component(result.tracker)}
 
     def on_unknown_call(self, method: str) -> None:
         raise CannotCheck(
@@ -127,13 +128,13 @@ class Recorder:
             "host_anchor": name(result.last_host_node),
             "last_visited": name(result.last_visited_node_id),
             "host_hit": result.host_hit_length,
-            "swa_host_hit": result.window_host_hit_lengths.get(ComponentType.SWA, 0),
+            "swa_host_hit": result.window_host_hit_lengths.get(self.window, 0),
             "mamba_host_hit": result.mamba_host_hit_length,
             "swa_branch": result.swa_branching_seqlen,
             "mamba_branch": result.mamba_branching_seqlen,
         }
         call.extra = {field: value for field, value in result._asdict().items() if field not in MATCH_FIELDS_IN_SPEC}
-        call.extra["window_host_hit_lengths"] = _by_component(result.window_host_hit_lengths, str)
+        call.extra["window_host_hit_lengths"] = self._by_component(result.window_host_hit_lengths, str)
 
     def on_begin_insert(self, step: Any, params: Any) -> None:
         key = self.name.latest_key = self.name.key(params.key)
@@ -142,15 +143,21 @@ class Recorder:
             "insert",
             key=key,
             full=slots_of(full),
-            swa=slots_of(self.stack.allocator.full_to_swa_index_mapping[full]) if self.stack.config.window else (),
+            swa=self._window_slots(full),
             state=slots_of(params.mamba_host_value if self.stack.config.host_only_states else params.mamba_value),
-            floor=params.get_evicted_seqlen(ComponentType.SWA),
+            floor=params.get_evicted_seqlen(self.window),
             shared=params.prev_prefix_len,
             counted=params.inserted_len,
             priority=params.priority or 0,
         )
         self.insert.result = {"free_full_only": [], "free_both": [], "backups": [], "checks_path_cap": False}
         self.on_resume_insert(step)
+
+    def _window_slots(self, full: Any) -> Slots:
+        stack = self.stack
+        if stack.config.window and stack.config.unified:
+            return slots_of(full * (stack.cache.kv_storage().window_ids(stack.sub_pools[SWA], full) > 0))
+        return slots_of(stack.allocator.full_to_swa_index_mapping[full]) if stack.config.window else ()
 
     def on_resume_insert(self, step: Any) -> None:
         """An insert is one call, however often the core pauses it."""
@@ -190,12 +197,12 @@ class Recorder:
         """The controller's half of an insert. The snapshot shows whether it went right."""
 
     def on_evict_excess_path_states(self, _: None, tail: int, device: Any, host: Any, actions: Any) -> None:
-        self.log.note("path_cap", node=self.name(tail)).result = _freed(device, host)
+        self.log.note("path_cap", node=self.name(tail)).result = self._freed(device, host)
 
     def on_inc_lock_ref(self, result: Any, node: int, skip: Any = (), tier: str = DEVICE) -> None:
         self.locks_taken += 1
         self.receipts[self._receipt_key(result, tier)] = self.locks_taken
-        skipped = [COMPONENTS[kind] for kind in skip]
+        skipped = [self.components[kind] for kind in skip]
         call = self.log.note("lock", node=self.name(node), tier=tier, skip=skipped, receipt=self.locks_taken)
         if tier == DEVICE:
             call.result = {"newly_protected": result.delta or 0}
@@ -216,7 +223,13 @@ class Recorder:
         self._unlock(node, receipt, DEVICE, (FULL,) if window_released else (FULL, SWA, MAMBA))
 
     def on_dec_swa_lock_only(self, result: Any, node: int, receipt: Any) -> None:
-        self._unlock(node, receipt, DEVICE, (SWA, MAMBA)).result = _freed(result.device_frees, result.host_frees)
+        self._unlock(node, receipt, DEVICE, (SWA, MAMBA)).result = self._freed(result.device_frees, result.host_frees)
+
+    def on_dec_window_lock_only(self, result: Any, node: int, kind: Any, receipt: Any) -> None:
+        self._unlock(node, receipt, DEVICE, (self.components[kind],))
+
+    def on_dec_locks_below_windows(self, result: Any, node: int, receipt: Any) -> None:
+        self._unlock(node, receipt, DEVICE, (MAMBA,))
 
     def on_dec_host_lock_ref(self, _: Any, node: int, receipt: Any) -> None:
         self._unlock(node, receipt, HOST, (FULL, SWA, MAMBA))
@@ -228,11 +241,11 @@ class Recorder:
         self.log.note("unpin", node=self.name(node))
 
     def on_evict_device_start(self, _: None, kind: Any, quota: int) -> None:
-        self.log.note("start_eviction", component=COMPONENTS[kind], quota=quota)
+        self.log.note("start_eviction", component=self.components[kind], quota=quota)
 
     def on_evict_device_next_node(self, result: Any, kind: Any, tracker: Any) -> None:
-        inner = result.swa_backup_node_id if kind == ComponentType.SWA else result.mamba_backup_node_id
-        self.log.note("next_victim", evicted=tracker[kind]).result = _evicted(result) | {
+        inner = result.swa_backup_node_id if kind == self.window else result.mamba_backup_node_id
+        self.log.note("next_victim", evicted=tracker[kind]).result = self._evicted(result) | {
             "leaf": None if result.node_id is None else self.name(result.node_id),
             "back_up_first": None if inner is None else self.name(inner),
             "swa_backup_size": result.swa_backup_num_tokens,
@@ -240,7 +253,7 @@ class Recorder:
         }
 
     def on_finish_swa_state_eviction(self, result: Any, node: int) -> None:
-        self.log.note("finish_inner", node=self.name(node)).result = _evicted(result) | {
+        self.log.note("finish_inner", node=self.name(node)).result = self._evicted(result) | {
             "progress": result.made_progress
         }
 
@@ -249,8 +262,18 @@ class Recorder:
     def on_evict_device_end(self, _: None, kind: Any) -> None:
         self.log.note("end_eviction")
 
+    def on_start_joint_eviction(self, _: None) -> None:
+        self.log.note("start_joint_eviction")
+
+    def on_next_joint_eviction_victim(self, victim: Any) -> None:
+        component, node = (self.components[victim[0]], self.name(victim[1])) if victim else (None, None)
+        self.log.note("next_joint_victim").result = {"component": component, "node": node}
+
+    def on_end_joint_eviction(self, _: None) -> None:
+        self.log.note("end_joint_eviction")
+
     def on_evict_device_leaf(self, result: Any, node: int, write_back: bool) -> None:
-        self.log.note("evict_leaf", node=self.name(node)).result = _evicted(result) | {
+        self.log.note("evict_leaf", node=self.name(node)).result = self._evicted(result) | {
             "backups": self.name.all(result.backup_kv and result.backup_kv.node_ids),
             "lost_tokens": result.unbacked_tokens,
         }
@@ -259,17 +282,21 @@ class Recorder:
         self.log.note("queue_demotion", node=self.name(node)).result = {"tokens": tokens}
 
     def on_demote(self, result: Any, node: int) -> None:
-        self.log.note("demote", node=self.name(node)).result = _evicted(result)
+        self.log.note("demote", node=self.name(node)).result = self._evicted(result)
 
     def on_drop_subtree_no_host(self, result: Any, node: int) -> None:
-        self.log.note("drop_subtree", node=self.name(node)).result = _evicted(result) | {"dropped": result.is_dropped}
+        self.log.note("drop_subtree", node=self.name(node)).result = self._evicted(result) | {
+            "dropped": result.is_dropped
+        }
 
     def on_drive_host_eviction(self, result: Any, kind: Any, quota: int) -> None:
-        self.log.note("evict_host", component=COMPONENTS[kind], quota=quota).result = _evicted(result)
+        self.log.note("evict_host", component=self.components[kind], quota=quota).result = self._evicted(result)
 
     def _carried(self, full: Any, transfers: dict[Any, list[Any]], side: str) -> dict[str, Slots]:
         """Each component's first transfer is the tree's. A second one fills the request's own state."""
-        carried = {FULL: slots_of(full)} | _by_component(transfers, lambda parts: slots_of(getattr(parts[0], side)))
+        carried = {FULL: slots_of(full)} | self._by_component(
+            transfers, lambda parts: slots_of(getattr(parts[0], side))
+        )
         return {component: slots for component, slots in carried.items() if slots}
 
     def on_build_backup_spec(self, result: Any, node: int) -> None:
@@ -285,6 +312,19 @@ class Recorder:
 
     def on_finish_write_through(self, _: None, nodes: Any, ack: int) -> None:
         self.log.note("finish_backup", nodes=self.name.all(nodes), node=self.name(ack))
+
+    def on_build_external_linker_offload_transfers(self, transfers: Any, node: int) -> None:
+        sources = {COMPONENTS_BY_POOL[each.name]: slots_of(each.device_indices) for each in transfers or ()}
+        self.log.note("plan_offload", node=self.name(node)).extra = {"sources": sources}
+
+    def on_mark_external_linker_offload_pending(self, _: None, node: int) -> None:
+        self.log.note("start_offload", node=self.name(node))
+
+    def on_finish_external_linker_offload(self, _: None, nodes: Any, ack: int, succeeded: bool) -> None:
+        self.log.note("finish_offload", node=self.name(ack), succeeded=succeeded)
+
+    def on_mark_external_cache_stored_path(self, _: None, node: int, anchor: int) -> None:
+        self.log.note("note_fetched", node=self.name(node), anchor=self.name(anchor))
 
     def on_build_load_back_spec(self, result: Any, node: int, request: Any) -> None:
         sources = self._carried(result[0].host_indices, result[1], "host_indices")
@@ -321,7 +361,7 @@ class Recorder:
         call = self.log.note(
             "fill_host", node=self.name(anchor), tail=None if tail is None else self.name(tail), slots=slots
         )
-        call.result = {"freed_on_host": _by_component(unused, _joined)}
+        call.result = {"freed_on_host": self._by_component(unused, _joined)}
 
     def on_attach_swa_window(self, _: Any, key: Any, start: int, end: int, slots: Any, kind: Any) -> None:
         self.name.latest_key = self.name.key(key)

@@ -124,7 +124,7 @@ class Scheduler:
                 return
             if not self._states_suffice([*adder.can_run_list, request]):
                 return
-            if cache.enable_storage:
+            if cache.enable_storage or self.stack.config.linker:
                 with self.log.span("prefetch_progress", request=request.rid) as result:
                     result["done"] = cache.check_prefetch_progress(request.cache_request_handle)
                 if not result["done"]:
@@ -157,7 +157,7 @@ class Scheduler:
 
     def _run_prefill(self, requests: list[Any]) -> None:
         batch = self._batch(requests)
-        if self.stack.config.write_policy:
+        if self.stack.config.write_policy or self.stack.config.linker:
             batch.hicache_consumer_index = self.cache.ready_to_load_host_cache()
         batch.prepare_for_extend()
         masks = batch.mamba_prefill_track_mask_cpu or [False] * len(requests)
@@ -165,11 +165,20 @@ class Scheduler:
         outputs = [() if request is self.chunked else (self.prompts[request.rid].first_output,) for request in requests]
         self.model.forward(batch, batch.prefix_lens, tracked, outputs)
 
+        failed = self.cache.finish_external_linker_loads(requests) if self.stack.config.linker else []
+        if self.chunked in failed:
+            self.abort(self.chunked.rid)
+            requests = [request for request in requests if request.kv.holds_kv]
         complete = [request for request in requests if request is not self.chunked]
-        going_on = [request for request in complete if not self.prompts[request.rid].ends_at_prefill]
+        going_on = [it for it in complete if not (self.prompts[it.rid].ends_at_prefill or it in failed)]
         self.stack.allocator.free_group_begin()
         with self.cache.lease_checkpoint_state_slots(going_on):
             for request in complete:
+                if request in failed:
+                    self.log.note("abort", request=request.rid)
+                    request.finish_outside_step(request.discard_output_reason)
+                    self.retirer.release(request, checkpoint=True)
+                    continue
                 self.running[request.rid] = request
                 self._checkpoint(request, finished=request not in going_on)
         self.stack.allocator.free_group_end()
@@ -257,6 +266,9 @@ class Scheduler:
         self.waiting[request.rid] = request
         if self.stack.config.storage:
             self._prefetch(request)
+        elif self.stack.config.linker in ("prefetch", "async_prefetch"):
+            with self.log.span("linked_prefetch", request=request.rid):
+                self.cache.linker.prefetch(request)
 
     def _prefetch(self, request: Any, hit_end: int | None = None) -> None:
         cache, tokens = self.cache, (request.origin_input_ids + request.output_ids)
@@ -298,7 +310,9 @@ class Scheduler:
             self.log.note("member_finished", member=request.rid)
 
     def _states_within_reach(self) -> int:
-        return int(self.stack.allocator.state_slots.available_size() + self.cache.mamba_evictable_size())
+        slots = self.stack.allocator.state_slots
+        free = slots.schedulable_available_size() if self.stack.config.unified else slots.available_size()
+        return int(free + self.cache.mamba_evictable_size())
 
     def _states_suffice(self, batch: list[Any]) -> bool:
         """A server caps its running requests by the Mamba pool. The last request's match may pin one more state."""

@@ -17,10 +17,10 @@ from radixspec.differential.errors import CannotCheck
 from radixspec.invariants.observation import KvEvent, LockView, NodeView, Pool, PoolView, RequestView
 from radixspec.models.tree import DEVICE, FULL, HOST, MAMBA, SWA, Prefix, Slots
 
-from . import memory
+from . import memory, unified
 from .build import Stack
 from .names import Names, key_for
-from .recorder import COMPONENTS, TYPES, slots_of
+from .recorder import slots_of
 
 _NODE_LINE = re.compile(r"^ *\[(\d+)\] (\d+) full_lock=(-?\d+)", re.MULTILINE)
 
@@ -52,7 +52,7 @@ def read_tree(stack: Stack, name: Names) -> dict[Prefix, NodeView]:
             "the core's pretty_print() no longer lists nodes as '[id] length full_lock=N'. "
             "Teach differential/adapter/snapshot.py its new form."
         )
-    kinds = [(component, TYPES[component]) for component in stack.config.settings().components]
+    kinds = list(stack.kinds.items())
     if stack.config.write_policy and not stack.config.storage and len(kinds) > 1:
         # The cores show SWA and Mamba host slots only on hashed nodes. With storage they must hash by themselves.
         core.backfill_missing_hash_values()
@@ -63,7 +63,9 @@ def read_tree(stack: Stack, name: Names) -> dict[Prefix, NodeView]:
         slots: dict[Pool, Slots] = {}
         for component, kind in kinds:
             if (value := core.get_component_device_value(node_id, kind)) is not None:
-                slots[DEVICE, component] = slots_of(value)
+                # A unified window's value is where its bytes lay when it was set, and compaction moves them.
+                is_stale = stack.config.unified and component in stack.sub_pools
+                slots[DEVICE, component] = slots.get((DEVICE, FULL), ())[: len(value)] if is_stale else slots_of(value)
         if stack.config.write_policy:
             slots |= _host_slots(core, node_id, kinds)
         nodes[name(node_id)] = NodeView(length, slots, locks)
@@ -94,8 +96,8 @@ def read_sizes(stack: Stack) -> dict[str, tuple[int, int]]:
     """As admission asks for them."""
     cache = stack.cache
     sizes = {FULL: (cache.full_evictable_size(), cache.full_protected_size())}
-    if stack.config.window:
-        sizes[SWA] = (cache.window_evictable_size(SWA), cache.window_protected_size(SWA))
+    for window, sub_pool in stack.sub_pools.items():
+        sizes[window] = (cache.window_evictable_size(sub_pool), cache.window_protected_size(sub_pool))
     if stack.config.mamba:
         sizes[MAMBA] = (cache.mamba_evictable_size(), cache.mamba_protected_size())
     return sizes
@@ -123,7 +125,10 @@ def read_request(stack: Stack, request: Any) -> RequestView:
     row = stack.rows.req_to_token[kv.req_pool_idx, : kv.kv_allocated_len] if kv.holds_kv else None
     states: tuple[int, ...] = (int(kv.mamba_pool_idx),) if kv.holds_mamba else ()
     states += tuple(slot for slot in slots_of(kv.mamba_ping_pong_track_buffer) if slot >= 0)
-    return RequestView(slots_of(row), kv.cache_protected_len if kv.holds_kv else 0, floor_of(kv), states)
+    floors = {SWA: floor_of(kv)}
+    if stack.config.unified:
+        floors = {window: int(kv.get_evicted_seqlen(sub_pool)) for window, sub_pool in stack.sub_pools.items()}
+    return RequestView(slots_of(row), kv.cache_protected_len if kv.holds_kv else 0, floors, states)
 
 
 def floor_of(kv: Any) -> int:
@@ -133,10 +138,10 @@ def floor_of(kv: Any) -> int:
 def lock_view(
     stack: Stack, name: Names, holder: str, node: int, receipt: Any, tier: str, released: bool = False
 ) -> LockView:
-    held = set(stack.config.settings().components) - {COMPONENTS[kind] for kind in receipt.skipped_lock_components}
+    held = {component for component, kind in stack.kinds.items() if kind not in receipt.skipped_lock_components}
     if released:
         held &= {FULL}
-    if tier == HOST and TYPES[FULL] not in receipt.component_host_lock_uuids:
+    if tier == HOST and stack.kinds[FULL] not in receipt.component_host_lock_uuids:
         held -= {FULL}
     return LockView(holder, name(node), tier, frozenset(held))
 
@@ -153,11 +158,19 @@ def transfer_locks(stack: Stack, name: Names) -> list[LockView]:
         *(("a storage write", node, receipt, HOST) for node, receipt in cache.ongoing_backup.values()),
         *(("a prefetch", it.anchor_node_id, it.anchor_lock_params, HOST) for it in cache.ongoing_prefetch.values()),
     ]
+    if stack.config.linker:
+        receipts += [("a backup", it.lock_node_id, it.lock_params, DEVICE) for it in cache.linker.pending_offloads]
+        receipts += [
+            ("a prefetch", it.anchor_node_id, it.anchor_lock, DEVICE) for it in cache.linker.prefetches.values()
+        ]
     return [lock_view(stack, name, *entry) for entry in receipts if entry[2] is not None]
 
 
 def device_allocators(stack: Stack) -> dict[str, Any]:
+    """None in a unified pool, where no component has room of its own."""
     allocator = stack.allocator
+    if stack.config.unified:
+        return {}
     allocators = {FULL: allocator.full_attn_allocator if stack.config.window else allocator}
     if stack.config.window and not stack.config.ring:
         allocators[SWA] = allocator.swa_attn_allocator
@@ -175,10 +188,20 @@ def free_pages(stack: Stack, pool: Pool) -> tuple[int, range, list[int], int]:
         slots = torch.cat([host.free_slots, *host.release_slots]).tolist()
         pages = [slot // page for slot in slots if slot % page == 0]
         return page, range(host.size // page), pages, host.available_size()
+    if config.unified:
+        virtual, unused = unified.free_pages(stack, component)
+        return page, virtual, unused, len(unused) * page
     allocator = device_allocators(stack)[component]
     count = {FULL: config.full_pages, SWA: config.swa_pages, MAMBA: config.states}[component]
     free = allocator.free_slots if component == MAMBA else allocator.get_all_free_pages()
     return page, range(1, count + 1), free.tolist(), allocator.available_size()
+
+
+def read_mappings(stack: Stack) -> dict[str, list[int]]:
+    if stack.config.unified:
+        return {window: unified.mapping(stack, window) for window in stack.sub_pools}
+    has_mapping = stack.config.window and not stack.config.ring
+    return {SWA: stack.allocator.full_to_swa_index_mapping[:-1].tolist()} if has_mapping else {}
 
 
 def read_pools(stack: Stack, lanes: dict[Pool, memory.Lanes], arriving: dict[Pool, set[int]]) -> dict[Pool, PoolView]:

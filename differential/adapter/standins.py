@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from random import Random
 from types import SimpleNamespace
 from typing import Any
@@ -13,6 +13,7 @@ import torch
 from sglang.srt.layers.attention.dsv4 import unified_kv_gate
 from sglang.srt.managers.cache_controller import HiCacheController
 from sglang.srt.mem_cache import memory_pool_host
+from sglang.srt.mem_cache.allocator import paged
 from sglang.srt.mem_cache.pool_host import common, mamba, mha, mla
 from sglang.srt.mem_cache.unified_cache.unified_tree_core import UnifiedTreeNode
 from sglang.srt.utils import poll_timer
@@ -115,6 +116,33 @@ def repeatable_addresses() -> Iterator[None]:
 
     with patch.multiple(UnifiedTreeNode, __init__=create_somewhere, __hash__=lambda node: node.address):
         yield
+
+
+class OnCpu:
+    """Stands in for a Triton kernel, which is launched as kernel[grid](...)."""
+
+    def __init__(self, function: Any) -> None:
+        self.function = function
+
+    def __getitem__(self, grid: Any) -> Any:
+        return self.function
+
+
+def unified_allocation_kernels() -> AbstractContextManager[Any]:
+    """The unified pool launches these Triton kernels on any device. SGLang has CPU twins for its other pools."""
+
+    def decode(ends: Any, last_slots: Any, free_pages: Any, out: Any, page: int) -> None:
+        paged.alloc_decode_naive(ends, last_slots, free_pages, out, page, int(((ends - 1) % page == 0).sum()))
+
+    extend = OnCpu(lambda *arguments: paged.alloc_extend_naive(*arguments, "cpu"))
+    return patch.multiple(
+        "sglang.srt.mem_cache.kv.alloc.chain", alloc_extend_kernel=extend, alloc_decode_kernel=OnCpu(decode)
+    )
+
+
+def linker_clock() -> AbstractContextManager[Any]:
+    clock = SimpleNamespace(perf_counter=lambda: Clock.now)
+    return patch("sglang.srt.mem_cache.unified_cache.unified_cache_linker.time", clock)
 
 
 def set_state_chunk(server_args: Any, size: int) -> None:

@@ -15,6 +15,7 @@ from radixspec.models.tree import DEVICE, FULL, HOST, MAMBA, SWA
 from . import kernels, memory
 from .build import Stack
 from .log import CallLog
+from .memory import COMPONENTS_BY_POOL
 from .snapshot import free_pages
 
 # Each worker's queue, and the loop that serves it.
@@ -36,7 +37,6 @@ class Transfers:
     def __init__(self, stack: Stack, folder: Path | None, log: CallLog) -> None:
         self.stack, self.cache, self.folder, self.log = stack, stack.cache, folder, log
         self.controller = stack.cache.cache_controller
-        self.components = {name: component for component, name in memory.HOST_POOL_NAMES.items()}
         self.failures: dict[str, int] = {}
         self.stored: dict[str, StoredPage] = {}
         self.restorable: dict[str, StoredPage] = {}
@@ -69,8 +69,8 @@ class Transfers:
             side = "host_indices" if direction == "write" else "device_indices"
             targets = {FULL: slots.tolist()}
             for transfer in operation.pool_transfers or ():
-                if transfer.name in self.components:
-                    targets.setdefault(self.components[transfer.name], []).extend(getattr(transfer, side).tolist())
+                if transfer.name in COMPONENTS_BY_POOL:
+                    targets.setdefault(COMPONENTS_BY_POOL[transfer.name], []).extend(getattr(transfer, side).tolist())
             self.copies[direction][operation.node_ids[0]] = targets
         return slots
 
@@ -78,8 +78,8 @@ class Transfers:
         source, target = ("device_indices", "host_indices")[:: 1 if direction == "write" else -1]
         needed = Counter({FULL: len(args[0] if args else kwargs[source])})
         for transfer in extra_pools or ():
-            if transfer.name in self.components and getattr(transfer, target) is None:
-                needed[self.components[transfer.name]] += len(getattr(transfer, source))
+            if transfer.name in COMPONENTS_BY_POOL and getattr(transfer, target) is None:
+                needed[COMPONENTS_BY_POOL[transfer.name]] += len(getattr(transfer, source))
         tier = HOST if direction == "write" else DEVICE
         return [name for name, count in needed.items() if free_pages(self.stack, (tier, name))[-1] < count]
 
@@ -98,6 +98,10 @@ class Transfers:
                 for component, indices in targets.items():
                     slots.setdefault((tier, component), set()).update(indices)
         return slots
+
+    def staged(self) -> dict[Pool, tuple[int, ...]]:
+        """What the pipelines hold is accounted for once they drain."""
+        return {}
 
     def pending(self) -> dict[str, int]:
         cache, controller = self.cache, self.controller

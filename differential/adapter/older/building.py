@@ -22,8 +22,8 @@ from sglang.srt.server_args import ServerArgs
 from sglang.srt.utils import poll_timer
 
 from radixspec.differential.adapter import build, deployment, forward, standins  # noqa: F401
+from radixspec.differential.adapter.build import TYPES
 from radixspec.differential.adapter.probes import launches, servers  # noqa: F401
-from radixspec.differential.adapter.recorder import TYPES
 from radixspec.differential.config import Config
 from radixspec.differential.errors import NotOffered
 
@@ -84,13 +84,19 @@ def _new_cache(new_cache: Any, config: Config, core: str, params: Any) -> Any:
         raise NotOffered(f"the {config.policy} threshold")
     if config.policy not in utils._EVICTION_POLICY_FACTORIES:
         raise NotOffered(f"the {config.policy} policy")
-    if config.sessions or config.host_only_states or config.prefix_keys or config.media:
-        raise NotOffered("sessions, host-only states, media or prefix keys in their present form")
     if config.ring and not params.token_to_kv_pool_allocator.swa_req_ring:
         raise NotOffered("the ring")
     params.tree_components = tuple(TYPES[name] for name in config.settings().components)
     with envs.SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND.override(core):
         return new_cache(config, core, params)
+
+
+def _configured(configured: Any, config: Config, device: str) -> Any:
+    if config.sessions or config.host_only_states or config.prefix_keys or config.media:
+        raise NotOffered("sessions, host-only states, media or prefix keys in their present form")
+    if config.unified or config.linker:
+        raise NotOffered("the unified pool or the linker in their present form")
+    return configured(config, device)
 
 
 def _build(build: Any, *arguments: Any) -> Any:
@@ -119,16 +125,6 @@ class _UnstartedThread(threading.Thread):
 
     def join(self, timeout: float | None = None) -> None:
         pass
-
-
-class _OnCpu:
-    """Stands in for a Triton kernel, which is launched as kernel[grid](...)."""
-
-    def __init__(self, function: Any) -> None:
-        self.function = function
-
-    def __getitem__(self, grid: Any) -> Any:
-        return self.function
 
 
 def _extend(starts: Any, ends: Any, last_slots: Any, free_pages: Any, out: Any, _: int, page: int) -> None:
@@ -171,8 +167,8 @@ def adapt() -> None:
     lend(BaseTokenToKVPoolAllocator, swa_req_ring=False, state_slots=Derived(lambda it: it.state.rows.mamba_allocator))
     lend(BaseTokenToKVPoolAllocator, get_all_free_pages=lambda it: torch.cat([it.free_pages, it.release_pages]))
     if not (hasattr(paged, "alloc_decode_naive") or torch.cuda.is_available()):
-        paged.alloc_extend_kernel = _OnCpu(_extend)
-        paged.alloc_decode_kernel = _OnCpu(lambda ends, *others: _extend(ends - 1, ends, *others))
+        paged.alloc_extend_kernel = standins.OnCpu(_extend)
+        paged.alloc_decode_kernel = standins.OnCpu(lambda ends, *others: _extend(ends - 1, ends, *others))
     lend(native_hash, ensure_native_hash=native_hash._load_native_hash_module)
     lend(deepseek_v4_memory_pool, uses_draft_swa_ring=None)
     lend(deepseek_v4_memory_pool.DeepSeekV4TokenToKVPool, needs_paged_swa_allocator=True)
@@ -185,6 +181,7 @@ def adapt() -> None:
         HybridReqToTokenPool=partial(_rows, memory_pool.HybridReqToTokenPool),
         KVWriteLoc=_write_place,
         new_cache=partial(_new_cache, build.new_cache),
+        configured=partial(_configured, build.configured),
         build=partial(_build, build.build),
         build_kv_cache=_build_kv_cache,
         timing=_timing,

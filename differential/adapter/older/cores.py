@@ -10,8 +10,8 @@ from sglang.srt.mem_cache.unified_cache import unified_tree_core_interface as in
 from sglang.srt.mem_cache.unified_cache.unified_tree_core import UnifiedTreeCore
 
 from radixspec.differential.adapter import recorder, snapshot
+from radixspec.differential.adapter.build import TYPES
 from radixspec.differential.adapter.names import Names
-from radixspec.differential.adapter.recorder import TYPES
 from radixspec.invariants.observation import LockView
 from radixspec.models.tree import DEVICE, FULL, MAMBA, SWA, Prefix
 

@@ -12,7 +12,7 @@ from sglang.srt.mem_cache.base_prefix_cache import DecLockRefParams, EvictParams
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
 from radixspec.differential.adapter import deployment, rank, scheduler, transfers  # noqa: F401
-from radixspec.differential.adapter.recorder import TYPES
+from radixspec.differential.adapter.build import TYPES
 from radixspec.models.tree import FULL, MAMBA, SWA
 
 from .lending import Derived, accepted, lend, parameters_of, replace

@@ -10,10 +10,9 @@ import torch
 from sglang.srt.mem_cache.base_prefix_cache import InsertParams, MatchPrefixParams
 from sglang.srt.mem_cache.hicache_storage import PoolTransfer
 
-from radixspec.differential.adapter.build import Stack, build, configured
+from radixspec.differential.adapter.build import TYPES, Stack, build, configured
 from radixspec.differential.adapter.memory import HOST_POOL_NAMES
 from radixspec.differential.adapter.names import radix_key
-from radixspec.differential.adapter.recorder import TYPES
 from radixspec.differential.config import RING_COMPRESSION, Config
 from radixspec.models.tree import MAMBA, SWA
 

@@ -9,7 +9,7 @@ import torch
 from sglang.srt.mem_cache.base_prefix_cache import InsertParams
 from sglang.srt.mem_cache.unified_cache import cache_action
 
-from radixspec.differential.adapter.recorder import TYPES
+from radixspec.differential.adapter.build import TYPES
 from radixspec.invariants.proofs.symbols import Outputs, Variables, choose
 from radixspec.models.tree import SWA
 

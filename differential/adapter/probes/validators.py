@@ -11,7 +11,7 @@ from unittest.mock import patch
 import torch
 from sglang.srt.mem_cache.unified_cache.unified_tree_core import UnifiedTreeNode
 
-from radixspec.differential.adapter.recorder import TYPES
+from radixspec.differential.adapter.build import TYPES
 from radixspec.invariants.proofs.symbols import Outputs, Unliftable, Variables
 from radixspec.models.tree import FULL, MAMBA, SWA
 

@@ -1,0 +1,101 @@
+"""linker: what the tree asks to offload is stored, and what the external store holds is restored."""
+
+from collections.abc import Iterator
+
+from radixspec.models.tree import Prefix
+
+from .history import Step
+from .hits import fell_short, usable_length
+from .observation import Call, describe
+from .storage import STORAGE_LOSSES, Write, stored_positions
+from .violation import LABELS, Violation
+
+CHECK = "linker"
+
+
+class LinkerDuties:
+    def __init__(self, mode: str, prefetch_policy: str) -> None:
+        self.mode, self.waits_for_prefetch = mode, prefetch_policy == "wait_complete"
+        self.writes: list[Write] = []
+        self.promised: dict[str, int] = {}  # by request: the hit that it is owed
+        self.fetching: dict[str, Prefix] = {}  # by request: the prefix that its prefetch must put in the tree
+
+    def check(self, step: Step) -> Iterator[Violation]:
+        yield from self._offloads_are_stored(step)
+        yield from self._loads_restore(step) if self.mode == "layer_wise" else self._prefetches_restore(step)
+
+    def _offloads_are_stored(self, step: Step) -> Iterator[Violation]:
+        offloaded = {call.args["node"] for call in step.named("start_offload")}
+        for key in (key for insert in step.named("insert") for key in insert.result["backups"]):
+            if key not in offloaded:
+                yield Violation(CHECK, "not offloaded", f"the tree asked to offload {describe(key)}, in vain")
+        for call in step.named("plan_offload"):
+            end = len(call.args["node"].units)
+            for component, slots in call.extra["sources"].items():
+                if component in step.serving.tree.stored_components:
+                    self.writes.append(Write(call.args["node"], component, set(range(end - len(slots), end))))
+        if step.named(*STORAGE_LOSSES, "reset"):
+            self.writes.clear()
+        if "storage items" in step.after.pending:
+            return
+        writes, self.writes = self.writes, []
+        for key, component, positions, _ in writes:
+            stored = stored_positions(list(step.after.stored.values()), key, step.serving.tree.page)
+            if missing := positions - stored[component]:
+                summary = f"{LABELS[component]} at position {min(missing)} of {describe(key)} was never stored"
+                yield Violation(CHECK, f"{LABELS[component]} not stored", summary)
+
+    def _loads_restore(self, step: Step) -> Iterator[Violation]:
+        keys = {id(lookup): key for lookup, key in step.lookups}
+        for call in step.named("lookup", "admission"):
+            name = call.args["request"]
+            if call.name == "lookup":
+                start, key = call.result["on_device"], keys[id(call)]
+                offered = self.promised[name] = start + call.result["host_hit"]
+                if offered != (owed := _restorable(step, key, start)):
+                    summary = f"request {name} is offered {offered} tokens of {describe(key)}; {owed} can be restored"
+                    yield Violation(CHECK, "offer", summary)
+            elif call.result["admitted"] and call.result["hit"] != self.promised[name] and not _lacked_room(call):
+                summary = f"request {name} was promised {self.promised[name]} tokens and got {call.result['hit']}"
+                yield Violation(CHECK, "load", summary)
+
+    def _prefetches_restore(self, step: Step) -> Iterator[Violation]:
+        for call in step.calls:
+            name = call.args.get("request", "")
+            if call.name == "linked_prefetch" and (
+                found := next((it for it in call.inner if it.name == "match"), None)
+            ):
+                key, start = found.args["key"], found.result["device_length"]
+                if (owed := _restorable(step, key, start)) > start:
+                    self.fetching[name] = key.cut(owed)
+            elif call.name == "insert":
+                inserted = call.args["key"]
+                self.fetching = {who: key for who, key in self.fetching.items() if inserted.cut(len(key.units)) != key}
+            elif call.name == "prefetch_progress" and call.result["done"] and name in self.fetching:
+                key = self.fetching.pop(name)
+                if self.waits_for_prefetch:
+                    yield Violation(
+                        CHECK, "not restored", f"request {name} goes on without {describe(key)}, which is stored"
+                    )
+            elif call.name == "prefetch_progress" and not (
+                call.result["done"] or "prefetches" in step.before.pending or step.named("linked_prefetch")
+            ):
+                yield Violation(
+                    CHECK, "needless wait", f"request {name} waits for a prefetch although none is under way"
+                )
+            elif call.name == "abort":
+                self.fetching.pop(name, None)
+            if call.name in STORAGE_LOSSES or (call.name == "eviction" and fell_short(call)):
+                self.fetching.clear()
+
+
+def _lacked_room(call: Call) -> bool:
+    return any(inner.name == "eviction" and fell_short(inner) for inner in call.inner)
+
+
+def _restorable(step: Step, key: Prefix, start: int) -> int:
+    """A device hit ends with a whole window and a state, so all that lies before `start` counts as held."""
+    settings = step.serving.tree
+    stored = stored_positions(list(step.after.stored.values()), key, settings.page)
+    held = {component: set(range(start)) | {at for at in own if at >= start} for component, own in stored.items()}
+    return usable_length(held, settings, len(key.units))
