@@ -9,7 +9,7 @@ import msgspec
 from .case import Case
 from .generator import generate
 
-GENERATED = 510
+GENERATED = 640
 DISTILLED = Path(__file__).with_name("distilled.jsonl")
 SEEDS_PER_RUN = 1 << 32  # so that runs with different seeds share no case
 

@@ -53,7 +53,7 @@ def draw_config(rng: Random, tiers: tuple[str, ...] = TIERS) -> Config:
         }
         if options["mamba"] == "extra_buffer":
             options |= {"track_interval": rng.choice([1, 1, 2 * page]), "two_track_slots": chance(0.5)}
-    options["sessions"] = options["policy"] not in ("joint_lru", "state_cost") and chance(0.08)
+    options["sessions"] = options["policy"] not in ("joint_lru", "state_cost") and chance(0.12)
     tier = rng.choice([tier for tier in ("device",) * 4 + ("host",) * 3 + ("storage",) * 2 if tier in tiers])
     if tier == "storage" and not options["sessions"] and chance(0.22):
         options |= _draw_linker(rng)

@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
-from radixspec.invariants.judge import Judge
+from radixspec.invariants.events import EventMirror
+from radixspec.invariants.judge import Duty, Judge
 from radixspec.invariants.linker import LinkerDuties
 from radixspec.invariants.observation import Observation, flatten
 from radixspec.invariants.situations import situations, situations_in
+from radixspec.invariants.staging import StagingDuties
 from radixspec.invariants.storage import StorageDuties
 from radixspec.invariants.violation import Violation
 
@@ -49,14 +51,24 @@ class Watch:
     starting: Starting = _unwatched
 
 
+def _duties_of(config: Config, every_step: bool) -> Iterator[Duty]:
+    """Those that only some configurations have, and that remember earlier steps."""
+    if config.kv_events:
+        yield EventMirror().check
+    # A failure on the other rank can cost this one a page, so storage's duties are judged on single ranks.
+    if every_step and config.storage and config.ranks == 1:
+        yield StorageDuties(config.prefetch_policy).check
+        if not PREDATES_SPEC:
+            yield StagingDuties(config.prefetch_policy).check
+    if every_step and config.linker:
+        yield LinkerDuties(config.linker, config.prefetch_policy).check
+
+
 class Examiner:
     """The invariants and the spec, following one rank of one core."""
 
     def __init__(self, config: Config, every_step: bool) -> None:
-        # A failure on the other rank can cost this one a page, so storage's duties are judged on single ranks.
-        duties = StorageDuties(config.prefetch_policy) if config.storage and config.ranks == 1 else None
-        linked = LinkerDuties(config.linker, config.prefetch_policy) if config.linker else None
-        self.judge = Judge(config.serving(), config.kv_events, duties or linked, PREDATES_SPEC, every_step)
+        self.judge = Judge(config.serving(), list(_duties_of(config, every_step)), PREDATES_SPEC, every_step)
         self.shadow = Shadow(config.settings())
         self.follows_spec = not (PREDATES_SPEC or config.short_window)
 

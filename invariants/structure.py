@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 
+from radixspec.models.insert import whole_pages
 from radixspec.models.tree import DEVICE, FULL, HOST, MAMBA, SWA, Prefix
 
 from .history import Step
@@ -48,9 +49,15 @@ def _tallies(step: Step) -> dict[str, object]:
             for position, slot in enumerate(node.slots.get((DEVICE, FULL), ()), len(prefix.units) - node.length)
         )
 
-    has_window = bool(step.serving.tree.window)
+    settings = step.serving.tree
+    has_window, free_rows = (
+        bool(settings.window),
+        step.serving.rows - sum(bool(it.row) for it in step.after.requests.values()),
+    )
     return {
-        "total_size": (len(slots(FULL)), sum(len(slots(name)) for name in step.serving.tree.components[1:])),
+        # Each free row has a ring of its own.
+        "swa_available_size of a ring": free_rows * whole_pages(settings.window or 0, settings.page),
+        "total_size": (len(slots(FULL)), sum(len(slots(name)) for name in settings.components[1:])),
         "all_values_flatten": slots(FULL),
         "all_mamba_values_flatten": slots(MAMBA),
         "walk_for_kv_canary of unlocked nodes": placed(lambda node: not node.full_locks),

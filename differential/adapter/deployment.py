@@ -18,6 +18,7 @@ from radixspec.invariants.observation import Observation
 from . import kernels, media, standins
 from .baton import Baton, two_ranks
 from .build import build, configured
+from .exceptions import swallowed
 from .rank import Rank
 from .transfers import WORKERS
 
@@ -41,6 +42,11 @@ class Deployment:
         return [rank.observe() for rank in self.ranks]
 
     def step(self, op: ops.Op) -> None:
+        swallowed.errors.clear()
+        self._step(op)
+        swallowed.raise_first()
+
+    def _step(self, op: ops.Op) -> None:
         match op:
             case ops.Settle():
                 self._settle()

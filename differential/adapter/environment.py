@@ -14,14 +14,15 @@ from radixspec.differential.config import Config
 from radixspec.differential.errors import CannotCheck, NotOffered
 from radixspec.differential.messages import Ready, Setup
 
-from . import PREDATES_SPEC, rust, usage
+from . import PREDATES_SPEC, exceptions, rust, usage
 
 LOCATION = Path(sglang.__file__).parent
 
 
 def quieten() -> None:
     # Tiny pools make SGLang warn all the time. A fork hangs once torch has used threads.
-    logging.disable(logging.CRITICAL)
+    logging.disable(logging.INFO)
+    logging.root.handlers = [exceptions.swallowed]
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
 
@@ -46,7 +47,6 @@ def prepare(setup: Setup) -> Ready:
 def _warm_up(setup: Setup) -> None:
     """Do SGLang's lazy imports before the fork, and see that each core can be had."""
     from .deployment import deployed
-    from .exceptions import as_violation
 
     if setup.device != "cpu":
         return
@@ -59,6 +59,6 @@ def _warm_up(setup: Setup) -> None:
                 except NotOffered:
                     pass
                 except Exception as error:
-                    as_violation(error)
+                    exceptions.as_violation(error)
     import sglang.srt.mem_cache.hybrid_cache.hybrid_pool_assembler
     import sglang.srt.model_executor.runner  # noqa: F401

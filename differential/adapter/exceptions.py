@@ -1,5 +1,6 @@
 """Whose fault an exception is: SGLang's, or an API that this adapter does not know."""
 
+import logging
 import traceback
 from pathlib import Path
 
@@ -14,6 +15,26 @@ from .baton import RanksDisagree
 _SGLANG = Path(sglang.__file__).parent
 _ADAPTER = Path(__file__).parent
 _SIGNS_OF_A_CHANGED_API = (AttributeError, TypeError, ImportError)
+
+
+class Swallowed(logging.Handler):
+    """The exceptions that SGLang catches, logs and carries on from."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.errors: list[BaseException] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.exc_info and record.exc_info[1]:
+            self.errors.append(record.exc_info[1])
+
+    def raise_first(self) -> None:
+        errors, self.errors = self.errors, []
+        if errors:
+            raise errors[0]
+
+
+swallowed = Swallowed()
 
 
 def as_violation(error: Exception) -> Violation:

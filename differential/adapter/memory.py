@@ -112,7 +112,7 @@ def stamps_in(data: bytes) -> frozenset[int]:
 def lanes_of(stack: Stack) -> dict[Pool, Lanes]:
     config = stack.config
     words = config.heads * config.head_bytes // 8
-    lanes = {}
+    lanes: dict[Pool, Lanes] = {}
     for offset, (component, layers) in enumerate(layers_of(config).items()):
         parts = _part_names(stack, component)
         names = tuple(f"layer {layer} {part}" for part in parts for layer in layers)

@@ -17,7 +17,7 @@ from radixspec.models.tree import DEVICE, FULL, HOST, MAMBA, SWA, Prefix, Slots
 
 from .build import TYPES, Stack
 from .log import CallLog
-from .memory import COMPONENTS_BY_POOL
+from .memory import COMPONENTS_BY_POOL, HOST_POOL_NAMES
 from .names import Names
 
 # These change nothing, so they are not recorded.
@@ -290,7 +290,11 @@ class Recorder:
         }
 
     def on_drive_host_eviction(self, result: Any, kind: Any, quota: int) -> None:
-        self.log.note("evict_host", component=self.components[kind], quota=quota).result = self._evicted(result)
+        component = self.components[kind]
+        call = self.log.note("evict_host", component=component, quota=quota)
+        call.result = self._evicted(result)
+        if component != SWA or not self.stack.config.ring:
+            call.extra["room"] = self.stack.cache.host_pool_group.get_pool(HOST_POOL_NAMES[component]).available_size()
 
     def _carried(self, full: Any, transfers: dict[Any, list[Any]], side: str) -> dict[str, Slots]:
         """Each component's first transfer is the tree's. A second one fills the request's own state."""

@@ -126,7 +126,10 @@ class Scheduler:
                 return
             if cache.enable_storage or self.stack.config.linker:
                 with self.log.span("prefetch_progress", request=request.rid) as result:
-                    result["done"] = cache.check_prefetch_progress(request.cache_request_handle)
+                    handle = request.cache_request_handle
+                    result["was_fetching"] = handle in cache.ongoing_prefetch
+                    result["done"] = cache.check_prefetch_progress(handle)
+                    result["is_fetching"] = handle in cache.ongoing_prefetch
                 if not result["done"]:
                     continue
                 cache.pop_prefetch_loaded_span(request.cache_request_handle)

@@ -111,7 +111,8 @@ def read_tallies(stack: Stack) -> dict[str, Any]:
         walk = core.walk_for_kv_canary(unlocked_only, with_swa_only)
         return sorted(zip(walk.slot_indices.tolist(), walk.positions.tolist(), strict=True))
 
-    return {
+    ring = {"swa_available_size of a ring": stack.allocator.swa_available_size()} if stack.config.ring else {}
+    return ring | {
         "total_size": tuple(core.total_size()),
         "all_values_flatten": sorted(core.all_values_flatten().tolist()),
         "all_mamba_values_flatten": sorted(core.all_mamba_values_flatten().tolist()) if stack.config.mamba else [],

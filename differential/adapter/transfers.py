@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,11 @@ from radixspec.differential.operations import Worker
 from radixspec.invariants.observation import Pool, StoredPage
 from radixspec.models.tree import DEVICE, FULL, HOST, MAMBA, SWA
 
-from . import kernels, memory
+from . import PREDATES_SPEC, kernels, memory
 from .build import Stack
 from .log import CallLog
 from .memory import COMPONENTS_BY_POOL
+from .pipelines import Pipelines
 from .snapshot import free_pages
 
 # Each worker's queue, and the loop that serves it.
@@ -49,6 +51,8 @@ class Transfers:
             backend = self.controller.storage_backend
             backend.get = partial(self._access, "read", backend.get, None)
             backend.set = partial(self._access, "write", backend.set, False)
+        is_watched = stack.config.storage and stack.config.ranks == 1 and not PREDATES_SPEC
+        self.pipelines = Pipelines(stack, log) if is_watched else None
         if stack.config.prefix_keys:
             backend.batch_exists = partial(self._query, backend.batch_exists)
             backend.batch_exists_v2 = partial(self._query, backend.batch_exists_v2)
@@ -139,7 +143,8 @@ class Transfers:
             self.land_all()
         acks = (*controller.ack_write_queue[:1], *controller.ack_load_queue[:1]) if self.stack.config.ranks == 1 else ()
         landed = [ack for ack in acks if ack.finish_event.query()]
-        self.cache.check_hicache_events()
+        with self.pipelines.polling() if self.pipelines else nullcontext():
+            self.cache.check_hicache_events()
         return sum(ack is left for ack in landed for left in (*controller.ack_write_queue, *controller.ack_load_queue))
 
     def land_all(self) -> None:
@@ -153,9 +158,10 @@ class Transfers:
     def work(self, worker: Worker) -> None:
         queue_name, loop = WORKERS[worker]
         queue = getattr(self.controller, queue_name)
-        items = [queue.get_nowait()]
+        item = queue.get_nowait()
+        items = [item]
         if worker == "write" and self.stack.config.prefix_keys:
-            self.log.note("key_chain", access="write", before=items[0].prefix_keys or [], own=items[0].hash_value)
+            self.log.note("key_chain", access="write", before=item.prefix_keys or [], own=item.hash_value)
 
         def get_once(*args: Any, **kwargs: Any) -> Any:
             if not items:
@@ -169,6 +175,8 @@ class Transfers:
             pass
         finally:
             del queue.get
+        if worker == "write" and self.pipelines:
+            self.log.note("write_to_storage", hashes=list(item.hash_value)).result["written"] = item.completed_tokens
         if worker == "write":
             self._read_folder()
 

@@ -1,0 +1,85 @@
+"""host-room: the controller evicts from the host only to make room, and gives each backup its turn."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+
+from radixspec.models.tree import FULL, MAMBA
+
+from .history import Step
+from .observation import Call, describe, flatten
+from .transfers import host_fell_short
+from .violation import LABELS, Violation
+
+CHECK = "host-room"
+
+
+def check(step: Step) -> Iterator[Violation]:
+    if not step.serving.tree.write_policy or step.serving.tree.buffer_only:
+        return
+    yield from _evictions_are_needed(step)
+    yield from _backups_get_their_turn(step)
+    for eviction in step.named("eviction") if step.serving.tree.write_back else ():
+        yield from _demotions_are_batched(eviction)
+
+
+def _is_refusal(call: Call) -> bool:
+    return (call.name == "evict_host" and host_fell_short(call)) or (
+        call.name == "queue_write" and not call.result["queued"]
+    )
+
+
+def _evictions_are_needed(step: Step) -> Iterator[Violation]:
+    """Before a backup of Full KV the shortfall is evicted. Otherwise it is the whole amount, once that does not fit."""
+    asked_for = {id(call) for eviction in step.named("host_eviction") for call in eviction.inner}
+    planned: list[int] = []
+    previous = None
+    for call in step.calls:
+        if call.name == "plan_backup":
+            planned.insert(0, len(call.result["sources"].get(FULL, ())))
+        elif call.name == "evict_host" and id(call) not in asked_for:
+            component, quota, room = call.args["component"], call.args["quota"], call.extra["room"]
+            batches = (size for first in range(len(planned)) for size in accumulate(planned[first:]))
+            is_needed = room < quota or (component == FULL and room + quota in batches)
+            if previous and previous.name == "next_victim":
+                is_needed &= quota == (1 if component == MAMBA else previous.result["swa_backup_size"])
+            if not is_needed:
+                summary = f"{quota} host {LABELS[component]} slots are evicted although {room} are free"
+                yield Violation(CHECK, "needless eviction", summary, kind="spec")
+        previous = call
+
+
+def _backups_get_their_turn(step: Step) -> Iterator[Violation]:
+    """If a batch of backups does not fit, each is tried alone, as long as its parent is on the host."""
+    calls = [call for call in step.calls if call.name in ("plan_backup", "commit_backup") or _is_refusal(call)]
+    for index, call in enumerate(calls):
+        if call.name != "plan_backup" or not call.result["sources"]:
+            continue
+        node, following = call.args["node"], calls[index + 1 :]
+        if not any(_is_refusal(later) or later.args["node"] == node for later in following):
+            yield Violation(
+                CHECK, "backup not tried", f"the backup of {describe(node)} was planned and never tried", kind="spec"
+            )
+
+
+def _demotions_are_batched(eviction: Call) -> Iterator[Violation]:
+    """Victims of a Full eviction wait for one ack together, unless the host is full or a window's copy overlaps."""
+    queued, freed, may_flush = 0, 0, True
+    calls = list(flatten(eviction.inner))
+    for index, call in enumerate(calls):
+        if call.name == "start_eviction" and call.args["component"] != FULL:
+            return
+        if call.name == "queue_demotion":
+            queued, may_flush = queued + call.result["tokens"], False
+        elif call.name == "next_victim":
+            may_flush = call.result["leaf"] is None or any(
+                call.result["leaf"] in it.args["nodes"] for it in calls[:index] if it.name == "mark_pending"
+            )
+        elif _is_refusal(call):
+            may_flush = True
+        elif call.name == "demote" and queued:
+            if not may_flush and freed + queued < eviction.args["asked"].get(FULL, 0):
+                summary = f"it waits for the backup of {queued} tokens with more still to evict"
+                yield Violation(CHECK, "write-back not batched", summary, kind="spec")
+            queued = 0
+        if call.name in ("demote", "evict_leaf", "drop_subtree"):
+            freed += len(call.result["freed"].get(FULL, ()))

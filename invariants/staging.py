@@ -1,0 +1,128 @@
+"""staging: prefetches and staged writes take the host room that they need, no more, and as soon as it is there."""
+
+from collections.abc import Iterator
+
+from radixspec.models import staging
+from radixspec.models.tree import DEVICE, FULL, HOST, Prefix
+
+from .history import Step
+from .hits import cached_positions, usable_length
+from .observation import Call, describe
+from .storage import STORAGE_LOSSES, stored_positions
+from .violation import LABELS, Violation
+
+CHECK = "staging"
+
+
+def _policy(field: str, summary: str) -> Violation:
+    return Violation(CHECK, field, summary, kind="spec")
+
+
+class StagingDuties:
+    def __init__(self, prefetch_policy: str) -> None:
+        self.policy = prefetch_policy
+        self.keys: dict[str, Prefix] = {}  # by request: what it last looked up
+        self.has_waited = False
+        self.is_undisturbed = True  # so SGLang knows exactly what storage holds
+        self.written: set[str] = set()
+
+    def check(self, step: Step) -> Iterator[Violation]:
+        self.has_waited |= step.operation == "wait"
+        self.is_undisturbed &= not step.named(*STORAGE_LOSSES, "reset")
+        keys = {id(lookup): key for lookup, key in step.lookups}
+        for call in step.calls:
+            name = call.args.get("request", "")
+            if call.name == "lookup":
+                self.keys[name] = keys[id(call)]
+            elif call.name == "prefetch_progress" and call.result["done"]:
+                yield from self._waited_long_enough(call)
+            elif call.name == "stage_prefetch":
+                yield from self._stages_what_is_missing(step, call)
+            elif call.name == "prefetch_dropped":
+                yield from self._is_retried(step, call)
+            elif call.name == "staged_write":
+                yield from _keeps_its_budget(step, call)
+            elif call.name == "write_to_storage":
+                yield from self._is_wanted(step, call)
+
+    def _waited_long_enough(self, call: Call) -> Iterator[Violation]:
+        name, may_stop = (
+            call.args["request"],
+            self.policy == "best_effort" or (self.policy == "timeout" and self.has_waited),
+        )
+        if call.result["is_fetching"] or (call.result["was_fetching"] and not may_stop):
+            yield Violation(CHECK, "wait cut short", f"request {name} goes on while its prefetch is under way")
+
+    def _stages_what_is_missing(self, step: Step, call: Call) -> Iterator[Violation]:
+        settings, args, name = step.serving.tree, call.args, call.args["request"]
+        key = self.keys[name].cut(args["end"])
+        for component, size in args["slots"].items():
+            hit = args["end"] - (args["start"] if component == FULL else args["asked_from"])
+            if size != (needed := staging.fetch_size(settings, component, hit)):
+                yield _policy(
+                    "prefetch size", f"a prefetch takes {size} host {LABELS[component]} slots and needs {needed}"
+                )
+        # Only the poll of a settle or a poll leaves the device as the snapshot shows it.
+        if not settings.buffer_only or step.operation not in ("poll", "settle"):
+            return
+        held = cached_positions(step.after, key, (DEVICE,))
+        if usable_length(held, settings, args["end"]) == args["end"]:
+            yield _policy("needless prefetch", f"{describe(key)} is fetched although the device has it")
+        elif args["start"] != (on_device := len(held[FULL]) // settings.page * settings.page):
+            summary = f"the device has {on_device} tokens of {describe(key)}, and a prefetch reads from {args['start']}"
+            yield _policy("prefetch start", summary)
+        cap = staging.pin_cap(len(step.after.pools[DEVICE, FULL].pages) * settings.page)
+        if args["all_pinned"] > cap or (not args["pinned"] and 0 < args["anchor"] <= cap):
+            summary = (
+                f"a prefetch pins {args['pinned']} of its {args['anchor']} tokens; {args['all_pinned']} are pinned"
+            )
+            yield _policy("pin", f"{summary}, and the cap is {cap}")
+
+    def _is_retried(self, step: Step, call: Call) -> Iterator[Violation]:
+        """A prefetch that a poll ends before it has read anything gets another turn, unless that is pointless."""
+        settings, args, name = step.serving.tree, call.args, call.args["request"]
+        if args["is_retried"] or (self.policy == "timeout" and self.has_waited):
+            return
+        held = cached_positions(step.after, self.keys[name].cut(args["end"]), (DEVICE,))
+        pool = step.after.pools[HOST, FULL]
+        is_covered = usable_length(held, settings, args["end"]) == args["end"]
+        if not (settings.buffer_only and (is_covered or (args["end"] - len(held[FULL])) > len(pool.pages) * pool.page)):
+            yield _policy("no retry", f"the prefetch of request {name} was dropped, and will not be tried again")
+
+    def _is_wanted(self, step: Step, call: Call) -> Iterator[Violation]:
+        hashes, settings = call.args["hashes"], step.serving.tree
+        if call.result["written"] != len(hashes) * settings.page and not step.named("storage_failure"):
+            yield Violation(
+                CHECK, "write count", f"{len(hashes)} pages were stored, and {call.result['written']} tokens reported"
+            )
+        if settings.buffer_only and self.is_undisturbed and hashes:
+            if self.written.issuperset(hashes):
+                yield _policy("needless write", f"{len(hashes)} Full pages are stored a second time")
+            elif lonely := _below_a_gap(step, hashes[0]):
+                yield _policy("write below a gap", f"{describe(lonely)} is stored without the page before its last")
+        self.written.update(hashes)
+
+
+def _below_a_gap(step: Step, digest: str) -> Prefix | None:
+    """No lookup can reach such a page."""
+    stored, page = step.after.stored, step.serving.tree.page
+    stamps = (
+        stamp for name, it in stored.items() if name.startswith(digest) and it.component == FULL for stamp in it.stamps
+    )
+    text, last = max(
+        (step.writers[stamp] for stamp in stamps if stamp in step.writers), key=lambda it: it[1], default=(None, 0)
+    )
+    if text is None or last < page:
+        return None
+    key = text.cut(last + 1)
+    return None if last - page in stored_positions(list(stored.values()), key, page)[FULL] else key
+
+
+def _keeps_its_budget(step: Step, call: Call) -> Iterator[Violation]:
+    must_wait, label = staging.write_must_wait(step.serving.tree, **call.args), LABELS[call.args["component"]]
+    if must_wait == call.result["started"]:
+        verb = "starts" if must_wait else "waits"
+        summary = (
+            f"a write of {call.args['size']} {label} slots {verb} with {call.args['free']} of {call.args['pool']} free"
+        )
+        yield _policy(f"write {verb}", summary)
