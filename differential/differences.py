@@ -1,5 +1,6 @@
 """The first difference between two accounts of a step: the spec and a core, two cores, or two ranks."""
 
+from collections import Counter
 from collections.abc import Iterator
 from itertools import zip_longest
 from typing import Any
@@ -111,6 +112,6 @@ def step_differences(kind: Kind, sides: Sides, left: Observation, right: Observa
             yield cosmetic
     if found := stages_differ or tree_difference(kind, sides, left.snapshot, right.snapshot):
         yield found
-    elif sorted(left.events, key=repr) != sorted(right.events, key=repr):
+    elif left.events != right.events and Counter(left.events) != Counter(right.events):
         counts = f"{len(left.events)} pages", f"{len(right.events)} pages"
         yield _violation(kind, sides, "state", "events", "the KV events", counts)

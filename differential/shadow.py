@@ -48,7 +48,7 @@ def _evicted(freed: Freed, tier: str = DEVICE) -> Result:
 
 
 def _name(node: Node | None) -> Prefix | None:
-    return node.prefix() if node else None
+    return node.name if node else None
 
 
 class Shadow:
@@ -83,7 +83,7 @@ class Shadow:
         nodes = list(tree.nodes())
         for node in nodes:
             slots = {(tier, name): own for tier in (DEVICE, HOST) for name, own in node.slots(tier).items()}
-            state.nodes[node.prefix()] = NodeView(len(node.units), slots, full_locks[node])
+            state.nodes[node.name] = NodeView(len(node.units), slots, full_locks[node])
         for component in self.settings.components:
             protected = sum(len(node.device.get(component, ())) for node in tree.held(DEVICE, component))
             state.sizes[component] = (sum(len(node.device.get(component, ())) for node in nodes) - protected, protected)
@@ -101,7 +101,7 @@ class Shadow:
 
         def taken_at(node: Node) -> int:
             slot = node.slots(tier)[FULL if (tier, component) == (DEVICE, SWA) else component][0]
-            return -1 if node.prefix() in named else freed.index(slot) if slot in freed else len(freed)
+            return -1 if node.name in named else freed.index(slot) if slot in freed else len(freed)
 
         return lambda nodes: min(nodes, key=taken_at)
 
@@ -118,10 +118,10 @@ class Shadow:
         return {
             "cached_length": found.last_visited.end,
             "device_length": found.on_device.end,
-            "best": found.best.prefix(),
-            "on_device": found.on_device.prefix(),
-            "host_anchor": found.best.prefix(),
-            "last_visited": found.last_visited.prefix(),
+            "best": found.best.name,
+            "on_device": found.on_device.name,
+            "host_anchor": found.best.name,
+            "last_visited": found.last_visited.name,
             "host_hit": found.host_hit,
             "swa_host_hit": found.swa_host_hit,
             "mamba_host_hit": found.mamba_host_hit,
@@ -132,7 +132,7 @@ class Shadow:
     def on_insert(self, **arguments: Any) -> Result:
         done = insert(self.tree, Insert(**arguments))
         self.published = max(self.published, done.node, key=lambda node: node.end)
-        return vars(done) | {"node": done.node.prefix(), "backups": [node.prefix() for node in done.backups]}
+        return vars(done) | {"node": done.node.name, "backups": [node.name for node in done.backups]}
 
     def on_checkpoint(self, **_: Any) -> Result:
         self.published = self.tree.root
@@ -236,7 +236,7 @@ class Shadow:
 
     def on_mark_pending(self, nodes: list[Prefix], node: Prefix) -> Result:
         ordered = backup.mark_pending([self._node(each) for each in nodes], self._node(node))
-        return {"order": [each.prefix() for each in ordered]}
+        return {"order": [each.name for each in ordered]}
 
     def on_finish_backup(self, nodes: list[Prefix], node: Prefix) -> None:
         backup.finish_backup(self._node(node))

@@ -93,6 +93,7 @@ def _requests(step: Step) -> Iterator[Violation]:
 
 def _storage(step: Step) -> Iterator[Violation]:
     page = step.serving.tree.page
+    stamps_by_text: dict[int, tuple[int, ...]] = {}  # by identity, since hashing a long text for each page is slow
     for name, stored in step.after.stored.items():
         if not stored.component or name in step.before.stored:
             continue
@@ -100,7 +101,9 @@ def _storage(step: Step) -> Iterator[Violation]:
         if writers:
             text, last = max(writers, key=lambda writer: writer[1])
             grain = step.after.pools[DEVICE, FULL].grain
-            own = stamps_of(text)[last + 1 - page : last + 1][grain - 1 :: grain]
+            if id(text) not in stamps_by_text:
+                stamps_by_text[id(text)] = stamps_of(text)
+            own = stamps_by_text[id(text)][last + 1 - page : last + 1][grain - 1 :: grain]
             if not (last + 1) % page and stored.stamps == set(own[-1:] if stored.component == MAMBA else own):
                 continue
         label = LABELS[stored.component]

@@ -1,12 +1,12 @@
 """host-room: the controller evicts from the host only to make room, and gives each backup its turn."""
 
 from collections.abc import Iterator
-from itertools import accumulate
+from itertools import accumulate, islice
 
-from radixspec.models.tree import FULL, MAMBA
+from radixspec.models.tree import FULL, HOST, MAMBA, Prefix
 
 from .history import Step
-from .observation import Call, describe, flatten
+from .observation import Call, Snapshot, describe, flatten
 from .transfers import host_fell_short
 from .violation import LABELS, Violation
 
@@ -54,26 +54,34 @@ def _backups_get_their_turn(step: Step) -> Iterator[Violation]:
     for index, call in enumerate(calls):
         if call.name != "plan_backup" or not call.result["sources"]:
             continue
-        node, following = call.args["node"], calls[index + 1 :]
-        if not any(_is_refusal(later) or later.args["node"] == node for later in following):
+        node, following = call.args["node"], islice(calls, index + 1, None)
+        is_tried = any(_is_refusal(later) or later.args["node"] == node for later in following)
+        if not is_tried and _parent_is_on_host(step.after, node):
             yield Violation(
                 CHECK, "backup not tried", f"the backup of {describe(node)} was planned and never tried", kind="spec"
             )
 
 
+def _parent_is_on_host(state: Snapshot, name: Prefix) -> bool:
+    if name not in state.nodes:
+        return False
+    parent = state.nodes.get(name.cut(len(name.units) - state.nodes[name].length))
+    return parent is None or (HOST, FULL) in parent.slots
+
+
 def _demotions_are_batched(eviction: Call) -> Iterator[Violation]:
     """Victims of a Full eviction wait for one ack together, unless the host is full or a window's copy overlaps."""
     queued, freed, may_flush = 0, 0, True
-    calls = list(flatten(eviction.inner))
-    for index, call in enumerate(calls):
+    copied: set[Prefix] = set()
+    for call in flatten(eviction.inner):
         if call.name == "start_eviction" and call.args["component"] != FULL:
             return
         if call.name == "queue_demotion":
             queued, may_flush = queued + call.result["tokens"], False
         elif call.name == "next_victim":
-            may_flush = call.result["leaf"] is None or any(
-                call.result["leaf"] in it.args["nodes"] for it in calls[:index] if it.name == "mark_pending"
-            )
+            may_flush = call.result["leaf"] is None or call.result["leaf"] in copied
+        elif call.name == "mark_pending":
+            copied.update(call.args["nodes"])
         elif _is_refusal(call):
             may_flush = True
         elif call.name == "demote" and queued:

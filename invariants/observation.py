@@ -11,6 +11,7 @@ from radixspec.models.tree import SWA, Namespace, Prefix, Slots
 Pool = tuple[str, str]  # tier, component
 # A stamp, or one stamp per lane where the layers of a slot disagree.
 Content = int | tuple[int, ...]
+HASH_DIGITS = 64  # with which a stored page's name starts
 
 
 @dataclass(slots=True)

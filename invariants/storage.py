@@ -11,7 +11,7 @@ from radixspec.models.tree import DEVICE, FULL, HOST, MAMBA, Prefix
 
 from .history import Step
 from .hits import cached_positions, usable_length
-from .observation import Call, Snapshot, StoredPage, describe
+from .observation import HASH_DIGITS, Call, Snapshot, StoredPage, describe
 from .stamps import stamps_of
 from .violation import LABELS, Owed, Violation
 
@@ -191,11 +191,14 @@ def _window_gap_is_mended(step: Step, admission: Call, prefetch: Prefetch) -> It
 
 def _key_chains_start_at_the_root(step: Step) -> Iterator[Violation]:
     """With prefix keys, a backend is told every page's hash from the first on. A stored page shows where it belongs."""
-    for call in step.named("key_chain"):
+    chains = step.named("key_chain")
+    places: dict[str, set[int]] = {}  # by hash: the page numbers that its stamps were computed for
+    for name, page in step.after.stored.items() if chains else ():
+        positions = (step.writers[stamp][1] for stamp in page.stamps if stamp in step.writers)
+        places.setdefault(name[:HASH_DIGITS], set()).update(at // step.serving.tree.page for at in positions)
+    for call in chains:
         for number, digest in enumerate(call.args["before"] + call.args["own"]):
-            pages = (page for name, page in step.after.stored.items() if page.component and name.startswith(digest))
-            places = {step.writers[stamp][1] for page in pages for stamp in page.stamps if stamp in step.writers}
-            if wrong := {place // step.serving.tree.page for place in places} - {number}:
+            if wrong := places.get(digest, set()) - {number}:
                 summary = f"the prefix keys put page {min(wrong)} of a prefix in place {number}"
                 is_short = min(wrong) > number >= len(call.args["before"])
                 facts = frozenset(["the keys stop above the node that the query starts at"] if is_short else [])

@@ -76,10 +76,10 @@ class _Cache:
     def _checkpoint(self, path: list[Node], end: int, chain: int) -> None:
         if end < self.sizing.chain_tokens:
             self._take_slot()
-        parent = path[-1] if path else Node(None, ROOT.namespace, (), 0)
+        parent = path[-1] if path else Node(None, ROOT, (), 0)
         self.clock += 1
         # Only the length of a node's tokens matters here. Each insert uses the whole path, so chains age as one.
-        node = Node(parent, ROOT.namespace, range(end - parent.end), end, device={MAMBA: ()})  # type: ignore[arg-type]
+        node = Node(parent, ROOT, range(end - parent.end), end, device={MAMBA: ()})  # type: ignore[arg-type]
         node.created, node.used, node.hits, node.reach = self.clock, chain, 1, self.sizing.chain_tokens
         if path:
             self._unlock(parent)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import pairwise, takewhile
+from itertools import islice, pairwise, takewhile
 from typing import Final, NamedTuple
 
 FULL: Final = "full"
@@ -83,8 +83,8 @@ class Settings:
 @dataclass(eq=False, slots=True)
 class Node:
     parent: Node | None
-    namespace: Namespace
-    units: tuple[Unit, ...]
+    name: Prefix
+    units: tuple[Unit, ...]  # its own stretch of the name
     end: int
     children: dict[Prefix, Node] = field(default_factory=dict)
     device: dict[str, Slots] = field(default_factory=dict)
@@ -131,10 +131,6 @@ class Node:
             yield node
             pending.extend(node.children.values())
 
-    def prefix(self) -> Prefix:
-        path = reversed(list(self.upward()))
-        return Prefix(self.namespace, tuple(unit for node in path for unit in node.units))
-
 
 class Hold(NamedTuple):
     """One holder's claim on positions [start, anchor.end) of a component. Splits leave it valid."""
@@ -176,7 +172,8 @@ class Freed:
 class Tree:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.root = Node(None, ROOT.namespace, (), 0, priority=-sys.maxsize)
+        self.root = Node(None, ROOT, (), 0, priority=-sys.maxsize)
+        self.by_name = {ROOT: self.root}
         self.holds: list[Hold] = []
         self.clock = 0
         self.cost_watermark = 0.0
@@ -190,7 +187,7 @@ class Tree:
         return self.clock
 
     def nodes(self) -> Iterator[Node]:
-        return self.root.below()
+        return islice(self.by_name.values(), 1, None)
 
     def held(self, tier: str, component: str | None = None) -> set[Node]:
         nodes: set[Node] = set()
@@ -211,12 +208,7 @@ class Tree:
         return node.children.get(Prefix(key.namespace, key.units[node.end : node.end + self.settings.page]))
 
     def find(self, prefix: Prefix) -> Node | None:
-        node: Node | None = self.root
-        while node is not None and node.end < len(prefix.units):
-            node = self.child(node, prefix)
-            if node is not None and node.units != prefix.units[node.start : node.end]:
-                return None
-        return node
+        return self.by_name.get(prefix)
 
     def descend(self, key: Prefix, start: Node | None = None) -> Iterator[Node]:
         """The cached nodes along `key`. The last is split where the key leaves it."""
@@ -233,9 +225,9 @@ class Tree:
 
     def add_leaf(self, parent: Node, key: Prefix, priority: int) -> Node:
         now = self.tick()
-        leaf = Node(parent, key.namespace, key.units[parent.end :], len(key.units))
+        leaf = Node(parent, key, key.units[parent.end :], len(key.units))
         leaf.created, leaf.used, leaf.priority = now, now, priority
-        parent.children[self._edge(leaf)] = leaf
+        parent.children[self._edge(leaf)] = self.by_name[key] = leaf
         for node in leaf.upward():
             node.reach = max(node.reach, leaf.end)
         return leaf
@@ -245,13 +237,13 @@ class Tree:
             self.drop(node, DEVICE, component, freed)
             self.drop(node, HOST, component, freed)
         assert node.parent is not None
-        del node.parent.children[self._edge(node)]
+        del node.parent.children[self._edge(node)], self.by_name[node.name]
 
     def split(self, node: Node, position: int) -> Node:
         """Cut `node` at `position` and return the upper half. A Mamba state stays with the lower."""
         assert node.parent is not None
         length = position - node.start
-        upper = Node(node.parent, node.namespace, node.units[:length], position)
+        upper = Node(node.parent, node.name.cut(position), node.units[:length], position)
         upper.created, upper.hits, upper.priority = node.created, node.hits, node.priority
         upper.reach, upper.backup_ack, upper.load_anchor = node.reach, node.backup_ack, node.load_anchor
         upper.is_offloaded = node.is_offloaded
@@ -267,7 +259,7 @@ class Tree:
         upper.used = self.tick()
         if not self.settings.evicts_jointly:
             node.used = upper.used
-        node.parent.children[self._edge(upper)] = upper
+        node.parent.children[self._edge(upper)] = self.by_name[upper.name] = upper
         node.parent, node.units = upper, node.units[length:]
         upper.children[self._edge(node)] = node
         return upper
@@ -311,4 +303,4 @@ class Tree:
             node.host_used[component] = self.tick()
 
     def _edge(self, node: Node) -> Prefix:
-        return Prefix(node.namespace, node.units[: self.settings.page])
+        return Prefix(node.name.namespace, node.units[: self.settings.page])

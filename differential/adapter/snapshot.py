@@ -23,6 +23,7 @@ from .names import Names, key_for
 from .recorder import slots_of
 
 _NODE_LINE = re.compile(r"^ *\[(\d+)\] (\d+) full_lock=(-?\d+)", re.MULTILINE)
+MOST_NODES_CONFIRMED = 32  # at one look, since each costs a walk from the root
 
 
 @cache
@@ -84,6 +85,7 @@ def _host_slots(core: Any, node_id: int, kinds: list[tuple[str, Any]]) -> dict[P
 
 def misplaced(stack: Stack, name: Names, nodes: list[Prefix]) -> list[Prefix]:
     """Names are inferred from keys, so each is confirmed by the core's read-only match."""
+    nodes = nodes[:: -1 - len(nodes) // MOST_NODES_CONFIRMED]
     reached = (stack.cache.tree_core.match_full_device_prefix(key_for(prefix)) for prefix in nodes)
     return [
         prefix

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from radixspec.differential.operations import Worker
-from radixspec.invariants.observation import Pool, StoredPage
+from radixspec.invariants.observation import HASH_DIGITS, Pool, StoredPage
 from radixspec.models.tree import DEVICE, FULL, HOST, MAMBA, SWA
 
 from . import PREDATES_SPEC, kernels, memory
@@ -27,7 +28,6 @@ WORKERS: dict[Worker, tuple[str, str]] = {
     "read": ("prefetch_buffer", "prefetch_io_aux_func"),
     "sync": ("prefetch_sync_queue", "prefetch_sync_thread_func"),
 }
-_HASH_DIGITS = 64  # with which a file's name starts
 _RESULT_QUEUES = ("prefetch_hit_queue", "ack_prefetch_queue", "ack_backup_queue", "host_mem_release_queue")
 
 
@@ -41,7 +41,6 @@ class Transfers:
         self.controller = stack.cache.cache_controller
         self.failures: dict[str, int] = {}
         self.stored: dict[str, StoredPage] = {}
-        self.restorable: dict[str, StoredPage] = {}
         for method in ("write", "load"):
             setattr(self.controller, method, partial(self._queue_copy, getattr(self.controller, method), method))
         self.copies: dict[str, dict[int, dict[str, list[int]]]] = {"write": {}, "load": {}}
@@ -178,15 +177,16 @@ class Transfers:
         if worker == "write" and self.pipelines:
             self.log.note("write_to_storage", hashes=list(item.hash_value)).result["written"] = item.completed_tokens
         if worker == "write":
-            self._read_folder()
+            vars(self).pop("restorable", None)
 
     def lose_page(self, index: int) -> bool:
-        if not (self.stored and self.folder):
-            return False
-        name = sorted(self.stored)[index % len(self.stored)]
-        (self.folder / name).unlink()
-        self._read_folder()
-        return True
+        paths = sorted(self.folder.iterdir()) if self.stack.config.storage and self.folder else []
+        if paths:
+            lost = paths[index % len(paths)]
+            lost.unlink()
+            self.stored.pop(lost.name, None)
+            vars(self).pop("restorable", None)
+        return bool(paths)
 
     def _access(self, access: str, call: Callable[..., Any], failed: Any, *args: Any, **kwargs: Any) -> Any:
         if access in self.failures:
@@ -197,14 +197,17 @@ class Transfers:
                 return failed
         return call(*args, **kwargs)
 
-    def _read_folder(self) -> None:
-        assert self.folder is not None
-        pages = {path.name: self.stored.get(path.name) or self._read_page(path) for path in self.folder.iterdir()}
-        self.stored = dict(sorted(pages.items()))
+    @cached_property
+    def restorable(self) -> dict[str, StoredPage]:
+        """It is read again after a write or a loss."""
+        if self.folder is None:
+            return {}
+        names = sorted(os.listdir(self.folder))
+        self.stored = {name: self.stored.get(name) or self._read_page(self.folder / name) for name in names}
         # A ring's page is a file for each host pool, and cannot be restored without each of them.
-        files = Counter(name[:_HASH_DIGITS] for name in pages)
+        files = Counter(name[:HASH_DIGITS] for name in names)
         needed = len(self.cache.host_pool_group.entries) if self.stack.config.ring else 1
-        self.restorable = {name: page for name, page in self.stored.items() if files[name[:_HASH_DIGITS]] >= needed}
+        return {name: page for name, page in self.stored.items() if files[name[:HASH_DIGITS]] >= needed}
 
     def _read_page(self, path: Path) -> StoredPage:
         """A file's name carries its pool's, except for the first pool."""

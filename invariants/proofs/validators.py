@@ -117,7 +117,7 @@ def _expected_match(tree: Inputs) -> dict[str, int]:
     settings = Settings(window=tree["window"], gated=tree["gated"], state_grid=1 if tree["mamba"] else None)
     path: list[Node] = []
     for length, *places in tree["nodes"]:
-        node = Node(None, ROOT.namespace, (0,) * length, length + (path[-1].end if path else 0))
+        node = Node(None, ROOT, (0,) * length, length + (path[-1].end if path else 0))
         for component, place in zip((FULL, SWA, MAMBA), places, strict=True):
             node.device |= {component: ()} if "d" in place else {}
             node.host |= {component: ()} if "h" in place else {}
