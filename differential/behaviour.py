@@ -28,7 +28,9 @@ class Fact(NamedTuple):
 def facts(seen: Observation) -> Iterator[Fact]:
     """Causes come before their effects, since the first difference is the one that is told."""
     state = seen.snapshot
-    for number, call in enumerate((call for call in seen.calls if call.name in _RESULTS), 1):
+    # A check for room that finds enough of it is no event.
+    calls = (call for call in seen.calls if call.name != "eviction" or call.args["asked"] or call.result["evicted"])
+    for number, call in enumerate((call for call in calls if call.name in _RESULTS), 1):
         subject = call.args.get("request") or call.args.get("key") or f"no. {number}"
         yield Fact(call.name.replace("_", " "), subject, {name: call.result[name] for name in _RESULTS[call.name]})
     # The tree after an eviction of everything does not show the order.

@@ -214,5 +214,6 @@ class Config(Record, frozen=True):
             prefill_frees_window=self.prefill_frees_window,
             replayed_tail=(self.window or 0) if self.ring else 0,
             load_back_threshold=self.load_back_threshold,
+            host_ratio=self.host_ratio,
             rows=self.rows,
         )

@@ -106,12 +106,21 @@ def _host_hits_are_loaded(step: Step) -> Iterator[Violation]:
         name = call.args["request"]
         if call.name == "lookup":
             found[name] = next((inner for inner in call.inner if inner.name == "match"), call)
+        elif any(inner.name == "load_put_off" and not _may_put_off(step, call, inner) for inner in call.inner):
+            yield Violation(
+                CHECK, "load-back put off", f"request {name} is made to wait for its host hit without cause"
+            )
         elif call.result["admitted"] and found[name].name == "match" and not step.serving.tree.buffer_only:
             match, hit = found[name].result, call.result["hit"]
             promised = len(match["best"].units)
             if hit != promised and not (hit == match["device_length"] and _load_may_be_refused(step, call)):
                 summary = f"request {name} was promised {promised} tokens and admitted with {hit}"
                 yield Violation(CHECK, "load-back", summary)
+
+
+def _may_put_off(step: Step, admission: Call, put_off: Call) -> bool:
+    """Only a request whose state must come from the host cannot go on without its load."""
+    return step.serving.tree.host_only_states and (put_off.args["is_shared"] or _load_may_be_refused(step, admission))
 
 
 def _load_may_be_refused(step: Step, admission: Call) -> bool:

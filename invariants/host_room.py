@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import accumulate, islice
 
-from radixspec.models.tree import FULL, HOST, MAMBA, Prefix
+from radixspec.models.tree import DEVICE, FULL, HOST, MAMBA, Prefix
 
 from .history import Step
 from .observation import Call, Snapshot, describe, flatten
@@ -14,12 +14,24 @@ CHECK = "host-room"
 
 
 def check(step: Step) -> Iterator[Violation]:
+    if not step.before.pools:
+        yield from _pools_follow_the_ratio(step)
     if not step.serving.tree.write_policy or step.serving.tree.buffer_only:
         return
     yield from _evictions_are_needed(step)
     yield from _backups_get_their_turn(step)
     for eviction in step.named("eviction") if step.serving.tree.write_back else ():
         yield from _demotions_are_batched(eviction)
+
+
+def _pools_follow_the_ratio(step: Step) -> Iterator[Violation]:
+    """A host pool is the device's times the ratio, cut to whole pages, and one page more."""
+    pools = step.after.pools
+    for component in (component for tier, component in pools if tier == HOST and step.serving.tree.gated):
+        device, pages = pools[DEVICE, component], len(pools[HOST, component].pages)
+        if pages != (expected := int(len(device.pages) * device.page * step.serving.host_ratio) // device.page + 1):
+            summary = f"the host {LABELS[component]} pool has {pages} pages, and its ratio gives {expected}"
+            yield Violation(CHECK, "pool size", summary, kind="spec")
 
 
 def _is_refusal(call: Call) -> bool:
@@ -45,7 +57,13 @@ def _evictions_are_needed(step: Step) -> Iterator[Violation]:
             if not is_needed:
                 summary = f"{quota} host {LABELS[component]} slots are evicted although {room} are free"
                 yield Violation(CHECK, "needless eviction", summary, kind="spec")
+        elif previous and previous.name == "next_victim" and _lacks_room(previous):
+            yield Violation(CHECK, "no room made", "no host room is made for an inner victim", kind="spec")
         previous = call
+
+
+def _lacks_room(victim: Call) -> bool:
+    return "room" in victim.extra and victim.extra["room"] < (victim.result["swa_backup_size"] or 1)
 
 
 def _backups_get_their_turn(step: Step) -> Iterator[Violation]:

@@ -6,8 +6,8 @@ from radixspec.models import staging
 from radixspec.models.tree import DEVICE, FULL, HOST, Prefix
 
 from .history import Step
-from .hits import cached_positions, usable_length
-from .observation import Call, describe
+from .hits import cached_positions, fell_short, usable_length
+from .observation import Call, describe, flatten
 from .storage import STORAGE_LOSSES, stored_positions
 from .violation import LABELS, Violation
 
@@ -40,6 +40,10 @@ class StagingDuties:
                 yield from self._stages_what_is_missing(step, call)
             elif call.name == "prefetch_dropped":
                 yield from self._is_retried(step, call)
+            elif call.name == "poll":
+                yield from _hits_wait_for_a_reason(step, call)
+            elif call.name == "load_staged" and call.result["deferred"]:
+                yield from _is_deferred_for_room(call)
             elif call.name == "staged_write":
                 yield from _keeps_its_budget(step, call)
             elif call.name == "write_to_storage":
@@ -57,11 +61,13 @@ class StagingDuties:
         settings, args, name = step.serving.tree, call.args, call.args["request"]
         key = self.keys[name].cut(args["end"])
         for component, size in args["slots"].items():
-            hit = args["end"] - (args["start"] if component == FULL else args["asked_from"])
+            hit = args["end"] - (args["start"] if component == FULL else args["found"][0])
             if size != (needed := staging.fetch_size(settings, component, hit)):
                 yield _policy(
                     "prefetch size", f"a prefetch takes {size} host {LABELS[component]} slots and needs {needed}"
                 )
+        if args["end"] != args["found"][1] and (settings.buffer_only or not step.named("evict_host")):
+            yield _policy("partial prefetch", f"storage has {args['found'][1]} tokens, and {args['end']} are fetched")
         # Only the poll of a settle or a poll leaves the device as the snapshot shows it.
         if not settings.buffer_only or step.operation not in ("poll", "settle"):
             return
@@ -72,10 +78,12 @@ class StagingDuties:
             summary = f"the device has {on_device} tokens of {describe(key)}, and a prefetch reads from {args['start']}"
             yield _policy("prefetch start", summary)
         cap = staging.pin_cap(len(step.after.pools[DEVICE, FULL].pages) * settings.page)
-        if args["all_pinned"] > cap or (not args["pinned"] and 0 < args["anchor"] <= cap):
-            summary = (
-                f"a prefetch pins {args['pinned']} of its {args['anchor']} tokens; {args['all_pinned']} are pinned"
-            )
+        # A pin takes the whole node that the key ends in.
+        start, anchor = 0, 0
+        for end, node in step.before.path(key):
+            start, anchor = end, start + node.length if end - start >= settings.page else anchor
+        if args["all_pinned"] > cap or (not args["pinned"] and 0 < anchor <= cap):
+            summary = f"a prefetch pins {args['pinned']} of its {anchor} tokens; {args['all_pinned']} are pinned"
             yield _policy("pin", f"{summary}, and the cap is {cap}")
 
     def _is_retried(self, step: Step, call: Call) -> Iterator[Violation]:
@@ -101,6 +109,24 @@ class StagingDuties:
             elif lonely := _below_a_gap(step, hashes[0]):
                 yield _policy("write below a gap", f"{describe(lonely)} is stored without the page before its last")
         self.written.update(hashes)
+
+
+def _hits_wait_for_a_reason(step: Step, poll: Call) -> Iterator[Violation]:
+    if any(call.name == "stage_prefetch" for call in poll.inner):
+        return  # it took room of its own
+    for args in (call.args for call in poll.inner if call.name == "prefetch_parked" and call.args["found"]):
+        start, end = args["found"]
+        fits = all(staging.fetch_size(step.serving.tree, name, end - start) <= n for name, n in args["free"].items())
+        if fits and not args["is_busy"]:
+            yield _policy("prefetch waits", f"the prefetch of request {args['request']} waits although there is room")
+
+
+def _is_deferred_for_room(load: Call) -> Iterator[Violation]:
+    inner = list(flatten(load.inner))
+    if not any(call.name == "queue_load" or (call.name == "eviction" and fell_short(call)) for call in inner):
+        yield _policy("load deferred", "a staged prefetch is put off although the device has room")
+    elif not load.result["is_kept"]:
+        yield _policy("staged prefetch lost", "a staged prefetch is dropped as soon as the device lacks room")
 
 
 def _below_a_gap(step: Step, digest: str) -> Prefix | None:

@@ -22,6 +22,7 @@ class Serving:
     prefill_frees_window: bool = True
     replayed_tail: int = 0  # a ring holds no cached window, so this much is always computed again
     load_back_threshold: int = 1
+    host_ratio: float = 2.0
     rows: int = 4  # how many requests can run at once
 
 

@@ -21,7 +21,7 @@ LOCATION = Path(sglang.__file__).parent
 
 def quieten() -> None:
     # Tiny pools make SGLang warn all the time. A fork hangs once torch has used threads.
-    logging.disable(logging.INFO)
+    logging.disable(logging.WARNING)
     logging.root.handlers = [exceptions.swallowed]
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)

@@ -18,7 +18,7 @@ _SIGNS_OF_A_CHANGED_API = (AttributeError, TypeError, ImportError)
 
 
 class Swallowed(logging.Handler):
-    """The exceptions that SGLang catches, logs and carries on from."""
+    """The exceptions that SGLang catches, logs as errors and carries on from."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -19,9 +19,17 @@ class Pipelines:
         self.cache, self.log, self.page = stack.cache, log, stack.config.page
         self.controller, self.pipeline = stack.cache.cache_controller, stack.cache.buffer_pipeline
         self.retried: set[str] = set()
-        self.asked_from: dict[int, int] = {}  # by operation: its start before the device's share was trimmed
+        self.found: dict[int, tuple[int, int]] = {}  # by operation: the positions that its query found
         if self.pipeline:
             self.controller.write = partial(self._stage_write, self.controller.write)
+            self.pipeline.init_load_back = partial(self._load_staged, self.pipeline.init_load_back)
+
+    def _load_staged(self, load: Callable[[Any], Any], params: Any) -> Any:
+        with self.log.span("load_staged") as result:
+            loaded = load(params)
+            result["deferred"] = loaded is None
+            result["is_kept"] = self.pipeline.has_staged(params.req.cache_request_handle)
+        return loaded
 
     def _retry(self, call: Callable[..., None], request: str, *args: Any) -> None:
         self.retried.add(request)
@@ -35,19 +43,14 @@ class Pipelines:
         call = self.log.note(
             "stage_prefetch",
             request=operation.handle.rid,
-            asked_from=self.asked_from[operation.id],
+            found=self.found[operation.id],
             start=start,
             end=start + len(operation.hash_value) * self.page,
             slots=slots,
         )
         if self.pipeline:
             pins = {handle: pin.tokens for handle, pin in self.pipeline.anchor_locks.items()}
-            anchor = self.cache.tree_core.match_full_device_prefix(self.pipeline.prefetch_prefix_key(operation.handle))
-            call.args |= {
-                "anchor": anchor[2],
-                "pinned": pins.get(operation.handle, 0),
-                "all_pinned": sum(pins.values()),
-            }
+            call.args |= {"pinned": pins.get(operation.handle, 0), "all_pinned": sum(pins.values())}
         put(operation)
 
     def _stage_write(self, write: Callable[..., Any], full: Any, *args: Any, **options: Any) -> Any:
@@ -71,11 +74,29 @@ class Pipelines:
             fetching=self.controller.prefetch_tokens_occupied,
         )
 
+    def _read_load(self) -> dict[str, Any]:
+        """What can make a hit wait, as a poll finds it."""
+        pools = self.cache.host_pool_group.entry_map
+        return {
+            "free": {
+                part: pools[name].host_pool.available_size()
+                for name, part in COMPONENTS_BY_POOL.items()
+                if name in pools
+            },
+            "is_busy": bool(self.controller.prefetch_rate_limited() or self.pipeline.anchor_locks),
+        }
+
     @contextmanager
     def polling(self) -> Iterator[None]:
         self.retried.clear()
+        load = self._read_load() if self.pipeline else {}
         unread = [info.operation for info in self.cache.ongoing_prefetch.values() if info.host_indices is None]
-        self.asked_from = {it.id: self.asked_from.get(it.id, it.storage_start) for it in unread}
+        # A hit that has to wait is trimmed meanwhile, so the first sight of it is kept.
+        self.found = {
+            it.id: self.found.get(it.id, (it.storage_start, it.storage_start + it.storage_hit_count))
+            for it in unread
+            if it.storage_hit_count or it.id in self.found
+        }
         # A flush makes both anew.
         reads, retries = self.controller.prefetch_buffer, self.cache.storage_prefetch_retries
         reads.put = partial(self._stage_prefetch, reads.put)
@@ -88,6 +109,9 @@ class Pipelines:
             if not self.cache.has_ongoing_prefetch(operation.handle):
                 name, end = operation.handle.rid, operation.storage_start + operation.storage_hit_count
                 self.log.note("prefetch_dropped", request=name, end=end, is_retried=name in self.retried)
+        if self.pipeline and self.pipeline.pending_hit_allocs:
+            parked = self.pipeline.pending_hit_allocs[0]
+            self.log.note("prefetch_parked", request=parked.handle.rid, found=self.found.get(parked.id), **load)
         if self.pipeline and self.pipeline.pending_write_queue:
             waiting = self.pipeline.pending_write_queue[0]
             component = COMPONENTS_BY_POOL[waiting.pool]

@@ -245,7 +245,10 @@ class Recorder:
 
     def on_evict_device_next_node(self, result: Any, kind: Any, tracker: Any) -> None:
         inner = result.swa_backup_node_id if kind == self.window else result.mamba_backup_node_id
-        self.log.note("next_victim", evicted=tracker[kind]).result = self._evicted(result) | {
+        call = self.log.note("next_victim", evicted=tracker[kind])
+        if inner is not None:
+            call.extra["room"] = self._host_room(self.components[kind])
+        call.result = self._evicted(result) | {
             "leaf": None if result.node_id is None else self.name(result.node_id),
             "back_up_first": None if inner is None else self.name(inner),
             "swa_backup_size": result.swa_backup_num_tokens,
@@ -293,8 +296,12 @@ class Recorder:
         component = self.components[kind]
         call = self.log.note("evict_host", component=component, quota=quota)
         call.result = self._evicted(result)
-        if component != SWA or not self.stack.config.ring:
-            call.extra["room"] = self.stack.cache.host_pool_group.get_pool(HOST_POOL_NAMES[component]).available_size()
+        call.extra["room"] = self._host_room(component)
+
+    def _host_room(self, component: str) -> int:
+        if component == SWA and self.stack.config.ring:
+            return 0
+        return int(self.stack.cache.host_pool_group.get_pool(HOST_POOL_NAMES[component]).available_size())
 
     def _carried(self, full: Any, transfers: dict[Any, list[Any]], side: str) -> dict[str, Slots]:
         """Each component's first transfer is the tree's. A second one fills the request's own state."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -43,6 +42,8 @@ class Transfers:
         self.stored: dict[str, StoredPage] = {}
         for method in ("write", "load"):
             setattr(self.controller, method, partial(self._queue_copy, getattr(self.controller, method), method))
+        if not (PREDATES_SPEC or stack.config.buffer_only):
+            self.cache.init_load_back = partial(self._load_back, self.cache.init_load_back)
         self.copies: dict[str, dict[int, dict[str, list[int]]]] = {"write": {}, "load": {}}
         if stack.device == "cuda":
             kernels.delay_backups(self.controller)
@@ -60,6 +61,12 @@ class Transfers:
         for info in (each for each in (*args, *kwargs.values()) if hasattr(each, "prefix_keys")):
             self.log.note("key_chain", access="query", before=list(info.prefix_keys or ()), own=list(keys))
         return call(keys, *args, **kwargs)
+
+    def _load_back(self, call: Callable[[Any], Any], params: Any) -> Any:
+        is_shared = params.best_match_node in self.cache.ongoing_load_back
+        if (loaded := call(params)) is None:
+            self.log.note("load_put_off", is_shared=is_shared)
+        return loaded
 
     def _queue_copy(self, call: Callable[..., Any], direction: str, *args: Any, **kwargs: Any) -> Any:
         with self.log.span(f"queue_{direction}") as result:
@@ -202,7 +209,7 @@ class Transfers:
         """It is read again after a write or a loss."""
         if self.folder is None:
             return {}
-        names = sorted(os.listdir(self.folder))
+        names = sorted(path.name for path in self.folder.iterdir())
         self.stored = {name: self.stored.get(name) or self._read_page(self.folder / name) for name in names}
         # A ring's page is a file for each host pool, and cannot be restored without each of them.
         files = Counter(name[:HASH_DIGITS] for name in names)
