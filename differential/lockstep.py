@@ -123,7 +123,7 @@ class Lockstep:
                 seen += [subject.deployment.observe()] if look else []
             except Exception as error:
                 calls = flatten(subject.deployment.ranks[0].log.take())
-                self.reached = set(situations_in(call for call in calls if call.result))
+                self.reached = set(situations_in(call for call in calls if call.result or call.name == "unlock"))
                 self._count_situations()
                 self._crashed(error, subject.core)
                 return

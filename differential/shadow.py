@@ -32,6 +32,7 @@ from .differences import call_difference, describe_call, tree_difference
 
 Result = dict[str, Any]
 TIED_VICTIMS = "tied victims"
+STOPPED_AFTER_MOVE = "eviction stopped after claims moved"
 
 
 class Unexpected(Exception):
@@ -104,6 +105,10 @@ class Shadow:
             return -1 if node.name in named else freed.index(slot) if slot in freed else len(freed)
 
         return lambda nodes: min(nodes, key=taken_at)
+
+    def _note_early_stop(self, component: str, began: int, has_stopped: bool) -> None:
+        if has_stopped and self.tree.reordered.get(component, 0) > began:
+            self.situations.add(STOPPED_AFTER_MOVE)
 
     def on_reset(self) -> None:
         self.tree = Tree(self.settings)
@@ -190,6 +195,8 @@ class Shadow:
             step = eviction.Step(freed=eviction.tombstone(self.tree, self.joint_victim, SWA))
         else:
             step = eviction.next_victim(self.tree, self.walk, evicted, self._tie_breaker(DEVICE, self.walk.component))
+        has_stopped = evicted < self.walk.quota and not self.actual["progress"]
+        self._note_early_stop(self.walk.component, self.walk.began, has_stopped)
         if step.tied:
             self.situations.add(TIED_VICTIMS)
         return {
@@ -222,7 +229,9 @@ class Shadow:
         return {"dropped": freed is not None} | _evicted(freed or Freed())
 
     def on_evict_host(self, component: str, quota: int) -> Result:
+        began = self.tree.clock
         freed = host_eviction.evict_host(self.tree, component, quota, self._tie_breaker(HOST, component))
+        self._note_early_stop(component, began, self.actual["counted"].get(component, 0) < quota)
         return _evicted(freed, HOST)
 
     def on_plan_backup(self, node: Prefix) -> Result:

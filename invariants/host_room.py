@@ -19,7 +19,6 @@ def check(step: Step) -> Iterator[Violation]:
     if not step.serving.tree.write_policy or step.serving.tree.buffer_only:
         return
     yield from _evictions_are_needed(step)
-    yield from _backups_get_their_turn(step)
     for eviction in step.named("eviction") if step.serving.tree.write_back else ():
         yield from _demotions_are_batched(eviction)
 
@@ -66,8 +65,10 @@ def _lacks_room(victim: Call) -> bool:
     return "room" in victim.extra and victim.extra["room"] < (victim.result["swa_backup_size"] or 1)
 
 
-def _backups_get_their_turn(step: Step) -> Iterator[Violation]:
+def check_turns(step: Step) -> Iterator[Violation]:
     """If a batch of backups does not fit, each is tried alone, as long as its parent is on the host."""
+    if step.serving.tree.buffer_only:
+        return
     calls = [call for call in step.calls if call.name in ("plan_backup", "commit_backup") or _is_refusal(call)]
     for index, call in enumerate(calls):
         if call.name != "plan_backup" or not call.result["sources"]:

@@ -25,7 +25,9 @@ class Judge:
         ]
         self.checks += [hits.check] * every_step + [checkpoints.check] * (not predates_spec)
         self.checks += [eviction.check, *[transfers.check] * every_step]
-        self.checks += [*duties, *[host_room.check] * (not predates_spec)]
+        self.checks += duties
+        if not predates_spec:
+            self.checks += [host_room.check, *[host_room.check_turns] * every_step]
         self.checks.append(structure.check)
 
     def judge(self, seen: Observation, operation: str) -> tuple[Step, list[Violation]]:

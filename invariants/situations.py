@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-from radixspec.models.tree import DEVICE, FULL, HOST, MAMBA, SWA
+from radixspec.models.tree import DEVICE, FULL, HOST, MAMBA, SHORT_SWA, SWA
 
 from .history import Step
 from .hits import fell_short
@@ -35,7 +35,16 @@ _IN_CALLS: dict[str, dict[str, Callable[[Call], object]]] = {
     },
     "insert": {"duplicates below the floor": _below_floor},
     "revival_under_lock": {"revival under a lock": bool},
-    "unlock": {"early window release": lambda call: FULL not in call.args["components"]},
+    "unlock": {
+        "early window release": lambda call: FULL not in call.args["components"],
+        "one of several windows released": lambda call: call.args["components"] == (SHORT_SWA,),
+    },
+    "next_joint_victim": {"joint eviction": lambda call: call.result["node"]},
+    "compaction": {"arena compacted": lambda call: call.result["moved"]},
+    "linked_load": {"load from the linked store": bool},
+    "note_fetched": {"prefetch from the linked store": bool},
+    "finish_offload": {"offload failed": lambda call: not call.args["succeeded"]},
+    "staged_write": {"staged write waits": lambda call: not call.result["started"]},
     "path_cap": {"state dropped by the path cap": lambda call: call.result["freed"]},
     "next_victim": {
         "inner node tombstoned": lambda call: call.result["freed"],

@@ -35,6 +35,8 @@ class StagingDuties:
             if call.name == "lookup":
                 self.keys[name] = keys[id(call)]
             elif call.name == "prefetch_progress" and call.result["done"]:
+                # A read that is cut short makes SGLang doubt the pages that it did not get to.
+                self.is_undisturbed &= not call.result["was_fetching"]
                 yield from self._waited_long_enough(call)
             elif call.name == "stage_prefetch":
                 yield from self._stages_what_is_missing(step, call)

@@ -41,7 +41,7 @@ MATCH_FIELDS_IN_SPEC = """
 
 
 def slots_of(tensor: Any) -> Slots:
-    return () if tensor is None else tuple(tensor.tolist())
+    return tuple(tensor.tolist()) if tensor is not None and len(tensor) else ()
 
 
 def _joined(tensors: Iterable[Any]) -> list[int]:
