@@ -115,6 +115,7 @@ class Shadow:
         self.receipts: dict[int, dict[str, Hold]] = {}
         self.walk = eviction.Walk(FULL, 0)
         self.plans: dict[Node, backup.Plan] = {}
+        self.given_state: Node | None = None  # by the latest insert, which found the node cached
         self.joint_victim: Node | None = None
         self.published = self.tree.root  # the deepest node of the latest checkpoint
 
@@ -136,6 +137,7 @@ class Shadow:
 
     def on_insert(self, **arguments: Any) -> Result:
         done = insert(self.tree, Insert(**arguments))
+        self.given_state = done.node if done.overlap == done.node.end and not done.state_existed else None
         self.published = max(self.published, done.node, key=lambda node: node.end)
         return vars(done) | {"node": done.node.name, "backups": [node.name for node in done.backups]}
 
@@ -249,6 +251,14 @@ class Shadow:
 
     def on_finish_backup(self, nodes: list[Prefix], node: Prefix) -> None:
         backup.finish_backup(self._node(node))
+
+    def on_plan_offload(self, node: Prefix) -> Result:
+        target = self._node(node, on=DEVICE)
+        if target.is_offloaded or target.backup_ack:
+            return {"sources": {}}
+        # A cached node is offloaded as the insert passes it, which is before it is given its state.
+        late = (MAMBA,) if target is self.given_state else ()
+        return {"sources": {component: slots for component, slots in target.device.items() if component not in late}}
 
     def on_start_offload(self, node: Prefix) -> None:
         backup.mark_pending([self._node(node)], self._node(node))

@@ -31,7 +31,7 @@ class LinkerDuties:
                 yield Violation(CHECK, "not offloaded", f"the tree asked to offload {describe(key)}, in vain")
         for call in step.named("plan_offload"):
             end = len(call.args["node"].units)
-            for component, slots in call.extra["sources"].items():
+            for component, slots in call.result["sources"].items():
                 if component in step.serving.tree.stored_components:
                     self.writes.append(Write(call.args["node"], component, set(range(end - len(slots), end))))
         if step.named(*STORAGE_LOSSES, "reset"):

@@ -22,6 +22,8 @@ class StagingDuties:
     def __init__(self, prefetch_policy: str) -> None:
         self.policy = prefetch_policy
         self.keys: dict[str, Prefix] = {}  # by request: what it last looked up
+        self.on_device: dict[str, int] = {}  # by request: how much of that it found there
+        self.starts: dict[str, int] = {}  # by request: where its staged tokens begin
         self.has_waited = False
         self.is_undisturbed = True  # so SGLang knows exactly what storage holds
         self.written: set[str] = set()
@@ -33,12 +35,16 @@ class StagingDuties:
         for call in step.calls:
             name = call.args.get("request", "")
             if call.name == "lookup":
-                self.keys[name] = keys[id(call)]
+                self.keys[name], self.on_device[name] = keys[id(call)], call.result["on_device"]
+            elif call.name == "admission" and call.result.get("fetches_again"):
+                if self.on_device[name] >= self.starts[name]:
+                    yield _policy("needless refetch", f"request {name} fetches again what it has staged and can use")
             elif call.name == "prefetch_progress" and call.result["done"]:
                 # A read that is cut short makes SGLang doubt the pages that it did not get to.
                 self.is_undisturbed &= not call.result["was_fetching"]
                 yield from self._waited_long_enough(call)
             elif call.name == "stage_prefetch":
+                self.starts[name] = call.args["start"]
                 yield from self._stages_what_is_missing(step, call)
             elif call.name == "prefetch_dropped":
                 yield from self._is_retried(step, call)

@@ -8,7 +8,10 @@ CORE = "mem_cache/unified_cache/unified_tree_core.py"
 BASE = "mem_cache/unified_cache/components/base.py"
 SWA = "mem_cache/unified_cache/components/swa.py"
 MAMBA = "mem_cache/unified_cache/components/mamba.py"
+CONTROLLER = "mem_cache/hybrid_cache/hybrid_cache_controller.py"
 CACHE = "mem_cache/unified_radix_cache.py"
+FULL = "mem_cache/unified_cache/components/full.py"
+LINKER = "mem_cache/unified_cache/unified_cache_linker.py"
 PIPELINE = "mem_cache/buffer_mode/pipeline.py"
 
 
@@ -63,7 +66,7 @@ FAULTS = {
         "device", "checkpoint",
         "managers/req.py", "owned_kv_len", "", "return self.kv.kv_committed_len"),
     "closed_session_keeps_its_references": fault(
-        "device", "sanity-check no-exception",
+        "device", "sanity-check no-exception result",
         BASE, "release_session", "self._dec_session_coverage(session_id, leaf)", "pass"),
     "decode_retracts_with_room": fault(
         "device", "eviction",
@@ -74,7 +77,43 @@ FAULTS = {
     "total_size_skips_children": fault(
         "device", "tree-structure",
         CORE, "total_size", "stack.append(child)", "pass"),
+    "session_protects_nothing": fault(
+        "device", "result",
+        FULL, "_session_ref_eviction_strategy", "self.session_ref(node)", "0"),
+    "compaction_moves_no_bytes": fault(
+        "device", "content",
+        "mem_cache/kv/alloc/band.py", "_move_pages", "", "return"),
+    "joint_order_forgets_window_use": fault(
+        "device", "result",
+        CORE, "window_stamper", "", "return lambda node: None"),
+    "joint_eviction_counts_full_alone": fault(
+        "device", "eviction",
+        CACHE, "_evict_by_joint_lru", "tracker[window]", "0"),
+    "arena_is_emptied_for_one_allocation": fault(
+        "device", "eviction",
+        CACHE, "evict_until", "satisfied=satisfied", "satisfied=None"),
+    "short_window_stays_locked": fault(
+        "device", "lock-holders sanity-check",
+        CORE, "dec_window_lock_only", "", "return DecSwaLockOnlyResult()"),
 
+    "host_only_states_pass_the_cap": fault(
+        "host", "result",
+        MAMBA, "_commit_host_only_checkpoint", "self._emit_excess_path_states_eviction", "slice"),
+    "host_pool_ignores_its_ratio": fault(
+        "host", "host-room",
+        "mem_cache/pool_host/base.py", "HostKVCache.__init__", "* host_to_device_ratio", "* 4"),
+    "host_is_evicted_with_room": fault(
+        "host", "host-room",
+        CACHE, "_execute_kv_backup", "kv_tokens - host_avail", "kv_tokens - host_avail + 1"),
+    "backups_are_not_tried_singly": fault(
+        "host", "host-room",
+        CACHE, "_backup_queued_batch", "and self._backup_specs([retry]) is None", ""),
+    "each_victim_waits_for_its_own_copy": fault(
+        "host", "host-room",
+        CACHE, "_write_back_batch_tokens", "", "return 0"),
+    "host_hit_waits_for_ever": fault(
+        "host", "hits-kept",
+        CACHE, "init_load_back", "", "return None"),
     "backup_refused_with_room": fault(
         "host", "write-policy",
         "mem_cache/hybrid_cache/hybrid_cache_controller.py", "HybridCacheController.write", "", "return None"),
@@ -156,12 +195,63 @@ FAULTS = {
         "storage", "no-exception content slot-ownership",
         PIPELINE, "prepare_staged_prefetch", "joint_len >= staged_end", "False",
         PIPELINE, "prepare_staged_prefetch", "_anchor(key)", "_anchor(key[: f.matched_len])"),
+    "prefetch_pins_nothing": fault(
+        "storage", "staging",
+        PIPELINE, "try_lock_anchor", "anchor_tokens == 0", "True"),
+    "prefetch_waits_for_nothing": fault(
+        "storage", "staging",
+        PIPELINE, "try_lock_anchor", "> self.anchor_lock_cap_tokens:", "> 0:"),
+    "prefetch_stages_too_much": fault(
+        "storage", "staging",
+        CACHE, "_alloc_prefetch_aux_staging", "min(", "max("),
+    "prefetch_reads_what_the_device_has": fault(
+        "storage", "staging",
+        CACHE, "_trim_buffer_prefetch_full_head", "trim_tokens == 0", "True"),
+    "admission_never_waits": fault(
+        "storage", "staging storage",
+        CACHE, "_can_terminate_prefetch", "", "return True"),
+    "missed_prefetch_is_not_retried": fault(
+        "storage", "staging",
+        CACHE, "_drain_and_alloc_storage_hit", "self.storage_prefetch_retries.poll_miss", "str"),
+    "staged_prefetch_is_fetched_again": fault(
+        "storage", "staging",
+        PIPELINE, "prepare_staged_prefetch", "< f.matched_len", "<= f.matched_len"),
+    "staged_prefetch_is_never_loaded": fault(
+        "storage", "staging",
+        PIPELINE, "_ensure_full_capacity", "", "return False"),
+    "writes_crowd_out_prefetches": fault(
+        "storage", "staging",
+        PIPELINE, "_aux_loads_margin", "", "return 0"),
+    "stored_pages_are_written_again": fault(
+        "storage", "staging",
+        PIPELINE, "finish_storage_write_ack", "pool_beliefs.add(", "str("),
+    "worker_logs_an_error_and_goes_on": fault(
+        "storage", "no-exception",
+        CONTROLLER, "_page_backup_kv_with_trace", "prefix_keys is not None", "True"),
+    "linker_offloads_nothing": fault(
+        "storage", "linker",
+        LINKER, "offload_nodes", "", "return"),
+    "linker_offloads_no_window": fault(
+        "storage", "linker",
+        LINKER, "offload_nodes", "(node_id, transfers)", "(node_id, transfers[:1])"),
+    "linker_offers_a_page_less": fault(
+        "storage", "linker",
+        LINKER, "_apply_prepared_match", "", "hit_pages = max(hit_pages - 1, 0)"),
+    "linker_never_loads": fault(
+        "storage", "linker",
+        LINKER, "load_back", "", "return 0, req.last_node"),
+    "linker_drops_what_it_fetched": fault(
+        "storage", "linker",
+        LINKER, "_finish_prefetch", "", "publish = False"),
+    "failed_load_is_cached": fault(
+        "storage", "content",
+        CACHE, "mark_failed_linker_loads", "insert = True", "insert = False"),
     "rank_with_failed_backup_skips_a_collective": fault(
         "storage", "rank-agreement",
         CACHE, "_drain_backup", "n_backup is not None", "n_backup is not None and written == requested"),
     "rank_a_page_short_decides_alone": fault(
         "storage", "rank-agreement",
-        "mem_cache/hybrid_cache/hybrid_cache_controller.py", "_sync_prefetch_hit_query",
+        CONTROLLER, "_sync_prefetch_hit_query",
         "self._all_reduce", "(lambda *arguments: None)"),
 }
 # fmt: on

@@ -326,7 +326,7 @@ class Recorder:
 
     def on_build_external_linker_offload_transfers(self, transfers: Any, node: int) -> None:
         sources = {COMPONENTS_BY_POOL[each.name]: slots_of(each.device_indices) for each in transfers or ()}
-        self.log.note("plan_offload", node=self.name(node)).extra = {"sources": sources}
+        self.log.note("plan_offload", node=self.name(node)).result = {"sources": sources}
 
     def on_mark_external_linker_offload_pending(self, _: None, node: int) -> None:
         self.log.note("start_offload", node=self.name(node))

@@ -127,9 +127,8 @@ class Scheduler:
             if cache.enable_storage or self.stack.config.linker:
                 with self.log.span("prefetch_progress", request=request.rid) as result:
                     handle = request.cache_request_handle
-                    result["was_fetching"] = handle in cache.ongoing_prefetch
-                    result["done"] = cache.check_prefetch_progress(handle)
-                    result["is_fetching"] = handle in cache.ongoing_prefetch
+                    was_fetching, done = handle in cache.ongoing_prefetch, cache.check_prefetch_progress(handle)
+                    result.update(done=done, was_fetching=was_fetching, is_fetching=handle in cache.ongoing_prefetch)
                 if not result["done"]:
                     continue
                 cache.pop_prefetch_loaded_span(request.cache_request_handle)
@@ -140,7 +139,7 @@ class Scheduler:
                     adder.add_one_req(request, has_chunked_req=bool(self.chunked), truncation_align_size=None)
                 result.update(admitted=request in adder.can_run_list, hit=request.prefix_len)
                 if cache.buffer_pipeline is not None:
-                    result["storage_branch"] = request.swa_branching_seqlen
+                    result.update(storage_branch=request.swa_branching_seqlen, fetches_again=not staged)
             if result["admitted"]:
                 free_rows -= 1
                 del self.waiting[request.rid]
