@@ -32,10 +32,11 @@ def emit(model, batch, starts, tracked, outputs):
 
 @contextmanager
 def unobserved():
-    from radixspec.differential.adapter import forward, rank
+    from radixspec.differential.adapter import forward, rank, transfers
 
     with (
         patch.object(rank, "Recorder", lambda *_: None),
+        patch.object(transfers, "Pipelines", lambda *_: None),
         patch.object(forward.Model, "forward", emit),
         patch.object(rank.Rank, "_evict", lambda self, call, params: call(params)),
         patch.object(rank.Rank, "_evict_for_alloc", lambda self, call, demand: call(demand)),

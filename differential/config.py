@@ -132,6 +132,12 @@ class Config(Record, frozen=True):
         return "sessions" if self.sessions else "several windows" if self.short_window else None
 
     @property
+    def row_width(self) -> int:
+        """In a unified pool, one request may take the whole arena for its Full KV."""
+        others = len(self.settings().windows) * self.swa_pages + self.states + 1 if self.unified else 0
+        return (self.full_pages + others + 1) * self.page
+
+    @property
     def hashes_pages(self) -> bool:
         # Host SWA and Mamba slots can be read only on hashed nodes.
         return self.tier == "storage" or self.kv_events or bool(self.write_policy and (self.window or self.mamba))

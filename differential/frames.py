@@ -30,8 +30,8 @@ class Frame(Struct):
     facts: dict[str, dict[str, dict[str, str]]]  # by core, aspect and subject
 
 
-def frame(seen: dict[str, Observation], spec: Snapshot | None) -> Frame:
-    calls = flatten(next(iter(seen.values())).calls)
+def frame(seen: dict[str, Observation], spec: Snapshot | None, failing: str | None) -> Frame:
+    calls = flatten(seen.get(failing or "", next(iter(seen.values()))).calls)
     remark = "; ".join(list(dict.fromkeys(text for call in calls for text in _remarks(call)))[:MOST_REMARKS])
     states = ({"spec": spec} if spec else {}) | {core: each.snapshot for core, each in seen.items()}
     told: dict[str, dict[str, dict[str, str]]] = {core: {} for core in seen}

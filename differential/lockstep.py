@@ -162,7 +162,7 @@ class Lockstep:
                 if spec_had_stopped or PREDATES_SPEC or self.config.short_window
                 else self.subjects[0].examiners[0].shadow.snapshot()
             )
-            self.outcome.frames.append(frame(by_core, spec))
+            self.outcome.frames.append(frame(by_core, spec, found[0][1] if found else None))
 
     def _count_situations(self) -> None:
         for name in self.reached:

@@ -43,7 +43,8 @@ class Search:
 
     @property
     def cores(self) -> list[str]:
-        return self.failure.core.split(" and ")
+        """Two ranks under sessions are run one after the other, and compared as two cores are."""
+        return ["rank 0", "rank 1"] if self.case.config.ranks > 1 else self.failure.core.split(" and ")
 
     def source(self, body: list[str], cores: list[str]) -> str:
         violation, config = self.failure.violation, self.case.config
@@ -134,8 +135,10 @@ class Search:
         violation = self.failure.violation
         if violation.check == SANITY_CHECK:
             yield ["server.cache.sanity_check()"]
-        if violation.check == "content" and not self.case.config.ring:
+        if violation.check == "content" and not (self.case.config.ring or self.case.config.unified):
             yield ["self.assertEqual(server.misread, [])"]
+        if violation.field.startswith("too little") and isinstance(self.case.ops[-1], ops.Evict):
+            yield ["self.assertFalse(server.stopped_short)"]
         if violation.field.startswith("prefix keys"):
             yield ["self.assertEqual(len(server.prefix_keys), server.pages_matched)"]
         if violation.check == "event-mirror":
@@ -168,6 +171,9 @@ class Search:
         fields += ["swa_branching_seqlen"] * bool(config.window)
         for key, field in itertools.product(keys, fields):
             yield f"server.match({key_arguments(key)}).{field}"
+        if config.unified:
+            yield "server.allocator.available_size()"
+            return
         yield "server.free_slots()"
         for key, component in itertools.product(keys, config.settings().components):
             yield f"server.held({key_arguments(key, component_type(component))})"
@@ -205,10 +211,9 @@ def export(options: Namespace, report: Report) -> None:
             )
         case, failure = _smallest(target, case)
         config = case.config
-        if config.ranks > 1 or config.media or config.unified or config.linker:
+        if (config.ranks > 1 and not config.sessions) or config.media or config.linker:
             raise CannotCheck(
-                "this fault needs two ranks, media, the unified pool or the linker, which an exported test lacks. "
-                "Share the case file."
+                "this fault needs two ranks, media or the linker, which an exported test lacks. Share the case file."
             )
         shown = {each.violation.signature for each in other.perform(Run(case)).outcome.failures}
         search = Search(case, failure, target, None if failure.violation.signature in shown else other)

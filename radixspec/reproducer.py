@@ -81,6 +81,8 @@ class Script:
                 yield f"server.evict({', '.join(f'{name}={count}' for name, count in amounts.items() if count)})"
             case ops.Release() | ops.Flush() | ops.Drain():
                 yield from self._ending(op)
+            case ops.Poll() if self.config.unified:
+                yield "server.allocator.flush_opportunistic()"
             case _ if self.config.write_policy:
                 yield from self._in_lower_tiers(op)
 
@@ -111,7 +113,7 @@ class Script:
             yield f"{name} = server.cache.{taken}"
         elif op.holder in self.locks:
             name, on_host = self.locks[op.holder]
-            if op.window_only and self.config.window and not on_host:
+            if op.window_only and len(self.config.settings().windows) == 1 and not on_host:
                 yield f"server.cache.release_swa({name})"
                 return
             del self.locks[op.holder]
@@ -180,6 +182,7 @@ def _launch(config: Config) -> dict[str, dict[str, Any]]:
         "sliding_window_size": config.window,
         "eviction_policy_config": config.policy_config,
     }
+    flags |= {"enable_unified_memory": True} if config.unified else {}
     if config.window:
         switches |= config.window_switches
     if config.mamba:
@@ -213,11 +216,14 @@ def render(config: Config, cores: Sequence[str], body: list[str], name: str, abo
         typed="ComponentType" in code,
         host=bool(config.write_policy),
         storage=config.storage,
-        patches=bool(config.write_policy or config.ring or config.mamba == "extra_buffer"),
+        patches=bool(
+            config.write_policy or config.ring or config.mamba == "extra_buffer" or (config.unified and config.page > 1)
+        ),
         stand_ins=_stand_ins(config),
         tokens=config.full_pages * config.page,
         swa_tokens=config.swa_pages * config.page,
-        row_width=(config.full_pages + 1) * config.page,
+        row_width=config.row_width,
+        windows=config.settings().windows,
         layers={component: [at, at + len(components)] for at, component in enumerate(components)},
         layer_kinds=components * 2,
         pool="SWAKVPool" if config.window else f"memory_pool.{'HybridLinear' if config.mamba else 'MHATokenTo'}KVPool",

@@ -5,12 +5,12 @@ import subprocess
 import sys
 
 import pytest
-from faults import DOUBLE_FREE_AT_THE_FLOOR, FAULTS
+from faults import CORE, DOUBLE_FREE_AT_THE_FLOOR, FAULTS
 from scratch import Edit, report_of, scratch_sglang
 
 from radixspec.differential.case import make_case, save_case
 from radixspec.differential.config import Config
-from radixspec.differential.operations import Admit, Finish, Key, Match, Prompt, Settle
+from radixspec.differential.operations import Admit, Evict, Finish, Key, Match, Prompt, Settle
 from radixspec.reproducer import Script, render
 
 WITHOUT_RADIXSPEC = (
@@ -30,6 +30,13 @@ EXAMPLES = {
     "eviction_order": (
         [Edit("mem_cache/evict_policy.py", "LRUStrategy.get_priority", "", "return -node.last_access_time")],
         make_case(Config(), admit("a", 1), admit("b", 2), Finish("a"), Finish("b")),
+    ),
+    "joint_order_in_the_unified_pool": (
+        [Edit(CORE, "next_joint_eviction_victim", "", "return None")],
+        make_case(
+            Config(page=2, window=2, unified=True, head_bytes=16, policy="joint_lru"),
+            *(admit("a", 1, 1), Finish("a"), Evict(full=2)),
+        ),
     ),
     "split_before_a_late_ack": (
         FAULTS["split_under_backup_loses_event"].edits,

@@ -189,7 +189,7 @@ def _wire_host_tier(stack: Stack) -> None:
 def _rows(config: Config, device: str) -> Any:
     common = {
         "size": config.rows,
-        "row_width": (config.full_pages + 1) * config.page,
+        "row_width": config.row_width,
         "device": device,
         "enable_memory_saver": False,
     }

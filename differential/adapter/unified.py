@@ -42,8 +42,7 @@ def storage_of(config: Config, device: str, layers: dict[str, list[int]]) -> Any
         full_tokens=config.full_pages * config.page,
         window_tokens=config.swa_pages * config.page if windows else None,
         state_slots=config.states if config.mamba else None,
-        # One request may take the whole arena for its Full KV.
-        req_to_token_row_width=(config.full_pages + len(windows) * config.swa_pages + config.states + 2) * config.page,
+        req_to_token_row_width=config.row_width,
         alignment=ALIGNMENT,
     )
     context = build.UnifiedBuildContext(
