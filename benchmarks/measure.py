@@ -12,15 +12,20 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from random import Random
 
 import psutil
 from peer import statement_share
 
 from radixspec.changes import package_of
+from radixspec.differential.case import load_case, make_case, save_case
+from radixspec.differential.generator import draw_operations
 from radixspec.differential.known import BUNDLED
 from radixspec.differential.mutants import mutants_of
+from radixspec.differential.operations import Flush
 from radixspec.differential.sources import locate
 from radixspec.differential.tracing import point
+from radixspec.publishing import SHARD_REPORT, write_shard
 
 HERE = Path(__file__).parent
 BUDGETS = (1, 10)  # CPU seconds for each mutant
@@ -130,24 +135,36 @@ def commands(_):
         check=True,
     )
     print(f"import of SGLang's cache and batch: {time.monotonic() - begun:.1f} s")
-    case = BUNDLED.with_name("cases") / "state-cost-tie.json"
-    sizing = "--max-total-tokens 433919 --chunked-prefill-size 2048 --max-mamba-cache-size 165 --chain-tokens 80000"
-    for words in (
-        ("replay", case),
-        ("export", case, "--base", PACKAGE),
-        ("check", "--jobs", 2),
-        ("prove", "--jobs", 2),
-        ("diff", "--base", PACKAGE, "--jobs", 2),
-        ("explore", "--depth", 3, "--jobs", 2),
-        ("explore", "--depth", 4, "--jobs", 2),
-        ("capacity", *sizing.split(), "--chains", 6),
-        ("capacity", *sizing.split(), "--chains", 60),
-    ):
+    for label, *words in _commands_to_time():
         report, seconds = radixspec(*words)
-        print(
-            f"{words[0]} {str(words[-1])[-12:]}: {seconds:.1f} s, {report['verdict']}, {report['steps']} steps",
-            flush=True,
-        )
+        print(f"{words[0]}{label}: {seconds:.1f} s, {report['verdict']}, {report['steps']} steps", flush=True)
+
+
+def _commands_to_time():
+    """Each that has an input gets a small one, and one ten times as large."""
+    known = load_case(BUNDLED.with_name("cases") / "ungated-live-tail.json")
+    sizing = "--max-total-tokens 433919 --chunked-prefill-size 2048 --max-mamba-cache-size 165 --chain-tokens 80000"
+    yield "", "check", "--jobs", 2
+    yield "", "prove", "--jobs", 2
+    yield "", "diff", "--base", PACKAGE, "--jobs", 2
+    for scale in (1, 10):
+        path, length = Path(f"case-{scale}.json"), 100 * scale
+        traffic = draw_operations(Random(scale), known.config, length)
+        save_case(make_case(known.config, *traffic, Flush(), *known.ops), path)
+        yield f", {length} operations", "replay", path
+        yield f", {length} operations", "export", path, "--base", PACKAGE
+        yield f", {length} operations", "diff", "--base", PACKAGE, "--case", path
+        yield f", {length} operations", "bisect", path, "--releases", "0.5.23,1.0.1"
+        yield f", {6 * scale} chains", "capacity", *sizing.split(), "--chains", 6 * scale
+        yield f", {3 * scale} mutants", "mutate", "--count", 3 * scale, "--jobs", 2
+    radixspec("check", "--shard", "2/256", "--out", "shard")
+    shard = json.loads(Path("shard", SHARD_REPORT).read_text())
+    for count in (25, 250):
+        for index in range(1, count + 1):
+            write_shard(shard | {"shard": [index, count]}, Path(f"shards-{count}", str(index)))
+        yield f", {count} shards", "merge", f"shards-{count}"
+    for depth in (3, 4):
+        yield f", depth {depth}", "explore", "--depth", depth, "--jobs", 2
 
 
 def campaign(seed):

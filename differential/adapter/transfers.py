@@ -9,11 +9,12 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from radixspec.differential import adapter
 from radixspec.differential.operations import Worker
 from radixspec.invariants.observation import HASH_DIGITS, Pool, StoredPage
 from radixspec.models.tree import DEVICE, FULL, HOST, MAMBA, SWA
 
-from . import PREDATES_SPEC, kernels, memory
+from . import kernels, memory
 from .build import Stack
 from .log import CallLog
 from .memory import COMPONENTS_BY_POOL
@@ -42,7 +43,7 @@ class Transfers:
         self.stored: dict[str, StoredPage] = {}
         for method in ("write", "load"):
             setattr(self.controller, method, partial(self._queue_copy, getattr(self.controller, method), method))
-        if not (PREDATES_SPEC or stack.config.buffer_only):
+        if not (adapter.PREDATES_SPEC or stack.config.buffer_only):
             self.cache.init_load_back = partial(self._load_back, self.cache.init_load_back)
         self.copies: dict[str, dict[int, dict[str, list[int]]]] = {"write": {}, "load": {}}
         if stack.device == "cuda":
@@ -51,7 +52,7 @@ class Transfers:
             backend = self.controller.storage_backend
             backend.get = partial(self._access, "read", backend.get, None)
             backend.set = partial(self._access, "write", backend.set, False)
-        is_watched = stack.config.storage and stack.config.ranks == 1 and not PREDATES_SPEC
+        is_watched = stack.config.storage and stack.config.ranks == 1 and not adapter.PREDATES_SPEC
         self.pipelines = Pipelines(stack, log) if is_watched else None
         if stack.config.prefix_keys:
             backend.batch_exists = partial(self._query, backend.batch_exists)
