@@ -1,6 +1,6 @@
 """Steps per CPU second of SGLang alone on generated cases: no recorder, stamps, snapshots, spec or invariants.
 
-usage: python benchmarks/bare.py SEED SECONDS [SHAPE SIZE]
+usage: python benchmarks/bare.py SEED SECONDS [SHAPE SIZE TIER]
 With a shape, it prints how many times longer the judged run of that one large tree takes.
 """
 
@@ -72,7 +72,7 @@ def main():
         run_case(generated(number, seed + 1, TIERS), Watch(CORES, known=known.findings))
     gc.freeze()
     if len(sys.argv) > 3:
-        case = extreme(Random(seed), SHAPES[sys.argv[3]], int(sys.argv[4]), TIERS)
+        case = extreme(Random(seed), SHAPES[sys.argv[3]], int(sys.argv[4]), (sys.argv[5],))
         begun = time.process_time()
         run_case(case, Watch(CORES, known=known.findings, spacing=spacing_for(case)))
         judged = time.process_time() - begun

@@ -19,6 +19,7 @@ from peer import statement_share
 
 from radixspec.changes import package_of
 from radixspec.differential.case import load_case, make_case, save_case
+from radixspec.differential.config import TIERS
 from radixspec.differential.generator import draw_operations
 from radixspec.differential.known import BUNDLED
 from radixspec.differential.mutants import mutants_of
@@ -102,7 +103,7 @@ def shrinking(seed):
 
     copy, switch = switched_sglang(Path.cwd(), {name: fault.edits for name, fault in FAULTS.items()})
     findings = []
-    with started(Setup(str(copy), ("python",), "cpu", ("device", "host", "storage"), 1, load_known())) as target:
+    with started(Setup(str(copy), ("python",), "cpu", TIERS, 1, load_known())) as target:
         for name, fault in FAULTS.items():
             switch.write_text(name)
             report = Report()
@@ -123,8 +124,12 @@ def speed(seed):
     bare, one, two = script("bare.py", seed, FUZZ_SECONDS / 2), steps_per_second(1, True), steps_per_second(2)
     print(f"steps a second: bare {bare:.0f}, fuzz on one core {one:.0f}, on two {two:.0f}")
     print(f"fuzz over bare: {bare / one:.2f}; two workers over one: {two / one:.2f}")
-    for shape, sizes in (("deep", (100, 1000)), ("wide", (300, 3000)), ("long", (2000, 20_000))):
-        print(f"{shape} over bare:", {size: round(script("bare.py", seed, 0, shape, size), 1) for size in sizes})
+
+
+def shapes(seed):
+    for shape, size in (("deep", 1000), ("wide", 3000), ("long", 20_000)):
+        ratios = {tier: round(script("bare.py", seed, 0, shape, size, tier), 1) for tier in TIERS}
+        print(f"{shape}, {size}, over bare: {ratios}", flush=True)
 
 
 def commands(_):
@@ -192,7 +197,7 @@ def campaign(seed):
     print(f"statements of the core and components reached: {statement_share(PACKAGE, points):.0%}")
 
 
-PARTS = {part.__name__: part for part in (kills, device, lower, shrinking, speed, commands, campaign)}
+PARTS = {part.__name__: part for part in (kills, device, lower, shrinking, speed, shapes, commands, campaign)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
