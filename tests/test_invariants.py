@@ -6,7 +6,9 @@ import pytest
 from hypothesis import Phase, settings
 from hypothesis.stateful import run_state_machine_as_test
 from sglang.srt.mem_cache.allocator.token import TokenToKVPoolAllocator
+from sglang.srt.mem_cache.kv.alloc.id_space import UnitIds
 from sglang.srt.mem_cache.unified_cache.components.full import FullComponent
+from sglang.srt.mem_cache.unified_cache.unified_cache_linker import UnifiedCacheLinkerWrapper
 from sglang.srt.mem_cache.unified_cache.unified_tree_core import UnifiedTreeCore
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
@@ -18,6 +20,8 @@ from radixspec.differential.lockstep import Watch, run_case
 from radixspec.machine import CacheMachine
 
 HOST = Config(write_policy="write_through", kv_events=True)
+# Rows this wide are read through torch, as on a GPU.
+UNIFIED = Config(unified=True, window=3, short_window=1, head_bytes=32)
 STORAGE = Config(write_policy="write_through", storage=True)
 
 
@@ -68,6 +72,10 @@ def failing(original, *args, **kwargs):
     raise KeyError("planted")
 
 
+def binding_one_page(original, ids, virtual, physical):
+    original(ids, virtual, physical[:1].expand(len(physical)))
+
+
 CASES = [
     ("slot-ownership", Config(), TWO_REQUESTS, TokenToKVPoolAllocator, "free", nothing),
     ("slot-ownership", Config(), TWO_REQUESTS, TokenToKVPoolAllocator, "free", twice),
@@ -84,6 +92,9 @@ CASES = [
     ("transfers-drain", HOST, TWO_REQUESTS, UnifiedRadixCache, "writing_check", nothing),
     ("event-mirror", HOST, TWO_REQUESTS, UnifiedTreeCore, "finish_write_through", nothing),
     ("storage", STORAGE, STORED, UnifiedRadixCache, "write_backup_storage", nothing),
+    ("linker", Config(linker="layer_wise"), TWO_REQUESTS, UnifiedCacheLinkerWrapper, "offload_nodes", nothing),
+    ("staging", STORAGE, (admit("a", 1, 2),), UnifiedRadixCache, "check_prefetch_progress", lambda *_: True),
+    ("sanity-check", UNIFIED, TWO_REQUESTS, UnitIds, "bind", binding_one_page),
     ("rank-agreement", Config(write_policy="write_through", ranks=2),
      (admit("a", 1, 2), ops.Land(rank=0), ops.Poll()), UnifiedRadixCache, "_all_reduce", nothing),
 ]  # fmt: skip

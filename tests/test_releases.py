@@ -1,13 +1,23 @@
 """Published wheels, fetched as a user's would be. The faults are theirs, and generation or proofs find them."""
 
+import json
 import sys
+from pathlib import Path
 
 import pytest
 from scratch import INSTALLED, installed_cases, new_findings, radixspec, report_of
 
+from radixspec.differential.case import load_case
 from radixspec.differential.sources import locate
 
 SHARE = ("--jobs", 1, "--tiers", "device", "--shard", "2/6")
+
+
+def test_kept_cases_of_format_1_open():
+    paths = list((Path(__file__).parents[1] / "docs" / "release-cases").glob("*.json"))
+    assert paths
+    for path in paths:
+        assert len(load_case(path).ops) == len(json.loads(path.read_text())["ops"])
 
 
 def test_double_free_is_in_0_5_19_and_bisect_names_its_fix(tmp_path):

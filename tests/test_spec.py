@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from radixspec import models
-from radixspec.models import backup, eviction, host_eviction, locks
+from radixspec.models import backup, eviction, host_eviction, locks, sessions
 from radixspec.models.insert import Insert, insert
 from radixspec.models.match import match
 from radixspec.models.tree import DEVICE, FULL, HOST, MAMBA, SWA, Settings, Tree, key_of
@@ -51,6 +51,33 @@ def test_gate_refuses_a_match_without_its_window(gated, hit):
     cache = Cache(window=2, gated=gated)
     cache.put([1, 2, 3, 4], floor=4)
     assert cache.hit([1, 2, 3, 4]) == hit
+
+
+def test_a_session_goes_last_until_it_closes():
+    cache = Cache()
+    sessions.join(cache.tree, "request", "session")
+    sessions.claim(cache.tree, "request", cache.put([1]).node)
+    cache.put([2])
+    cache.put([3])
+    assert cache.evict_one(FULL).device == {FULL: [2]}
+    sessions.close(cache.tree, "session")
+    assert cache.evict_one(FULL).device == {FULL: [1]}
+
+
+def test_a_claim_moves_up_when_its_node_goes():
+    cache = Cache()
+    parent = cache.put([1]).node
+    sessions.join(cache.tree, "request", "session")
+    sessions.claim(cache.tree, "request", cache.put([1, 2]).node)
+    cache.evict_one(FULL)
+    assert [claim.anchor for claim in cache.tree.claims] == [parent]
+
+
+def test_joint_order_takes_an_old_window_before_a_newer_leaf():
+    cache = Cache(window=1, policy="joint_lru", unified=True)
+    inner = cache.put([1, 2, 3, 4]).node.parent
+    cache.hit([1, 2, 3, 4])
+    assert eviction.next_joint_victim(cache.tree) == (SWA, inner)
 
 
 def test_duplicates_split_at_the_floor():

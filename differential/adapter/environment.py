@@ -22,7 +22,7 @@ LOCATION = Path(sglang.__file__).parent
 def quieten() -> None:
     # Tiny pools make SGLang warn all the time. A fork hangs once torch has used threads.
     logging.disable(logging.WARNING)
-    logging.root.handlers = [exceptions.swallowed]
+    logging.getLogger("sglang").addHandler(exceptions.swallowed)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
 
