@@ -62,12 +62,8 @@ class LinkerDuties:
     def _prefetches_restore(self, step: Step) -> Iterator[Violation]:
         for call in step.calls:
             name = call.args.get("request", "")
-            if call.name == "linked_prefetch" and (
-                found := next((it for it in call.inner if it.name == "match"), None)
-            ):
-                key, start = found.args["key"], found.result["device_length"]
-                if (owed := _restorable(step, key, start)) > start:
-                    self.fetching[name] = key.cut(owed)
+            if call.name == "linked_prefetch" and not call.args["was_fetching"]:
+                yield from self._promise(step, call)
             elif call.name == "insert":
                 inserted = call.args["key"]
                 self.fetching = {who: key for who, key in self.fetching.items() if inserted.cut(len(key.units)) != key}
@@ -87,6 +83,15 @@ class LinkerDuties:
                 self.fetching.pop(name, None)
             if call.name in STORAGE_LOSSES or (call.name == "eviction" and fell_short(call)):
                 self.fetching.clear()
+
+    def _promise(self, step: Step, prefetch: Call) -> Iterator[Violation]:
+        name, found = prefetch.args["request"], next((it for it in prefetch.inner if it.name == "match"), None)
+        if found is None:
+            yield Violation(CHECK, "no prefetch", f"request {name} joins the queue without being looked up")
+            return
+        key, start = found.args["key"], found.result["device_length"]
+        if (owed := _restorable(step, key, start)) > start:
+            self.fetching[name] = key.cut(owed)
 
 
 def _lacked_room(call: Call) -> bool:

@@ -48,6 +48,8 @@ class StagingDuties:
                 yield from self._stages_what_is_missing(step, call)
             elif call.name == "prefetch_dropped":
                 yield from self._is_retried(step, call)
+            elif call.name == "prefetch_stranded":
+                yield Violation(CHECK, "stranded", f"the prefetch of request {name} is open, and in no queue")
             elif call.name == "poll":
                 yield from _hits_wait_for_a_reason(step, call)
             elif call.name == "load_staged" and call.result["deferred"]:

@@ -213,6 +213,9 @@ FAULTS = {
     "missed_prefetch_is_not_retried": fault(
         "storage", "staging",
         CACHE, "_drain_and_alloc_storage_hit", "self.storage_prefetch_retries.poll_miss", "str"),
+    "missed_prefetch_stays_open": fault(
+        "storage", "staging",
+        CACHE, "revoke_pending_prefetch", "", "return"),
     "staged_prefetch_is_fetched_again": fault(
         "storage", "staging",
         PIPELINE, "prepare_staged_prefetch", "< f.matched_len", "<= f.matched_len"),
@@ -240,6 +243,9 @@ FAULTS = {
     "linker_never_loads": fault(
         "storage", "linker",
         LINKER, "load_back", "", "return 0, req.last_node"),
+    "linker_never_prefetches": fault(
+        "storage", "linker",
+        LINKER, "UnifiedCacheLinkerWrapper.prefetch", "", "return"),
     "linker_drops_what_it_fetched": fault(
         "storage", "linker",
         LINKER, "_finish_prefetch", "", "publish = False"),

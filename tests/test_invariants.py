@@ -6,7 +6,7 @@ import pytest
 from hypothesis import Phase, settings
 from hypothesis.stateful import run_state_machine_as_test
 from sglang.srt.mem_cache.allocator.token import TokenToKVPoolAllocator
-from sglang.srt.mem_cache.kv.alloc.id_space import UnitIds
+from sglang.srt.mem_cache.kv.alloc.band import Band
 from sglang.srt.mem_cache.unified_cache.components.full import FullComponent
 from sglang.srt.mem_cache.unified_cache.unified_cache_linker import UnifiedCacheLinkerWrapper
 from sglang.srt.mem_cache.unified_cache.unified_tree_core import UnifiedTreeCore
@@ -72,8 +72,10 @@ def failing(original, *args, **kwargs):
     raise KeyError("planted")
 
 
-def binding_one_page(original, ids, virtual, physical):
-    original(ids, virtual, physical[:1].expand(len(physical)))
+def binding_one_page(original, band, *args, **kwargs):
+    taken, table = original(band, *args, **kwargs), band.ids.virtual_to_physical
+    table[table > 0] = table.max()
+    return taken
 
 
 CASES = [
@@ -94,7 +96,7 @@ CASES = [
     ("storage", STORAGE, STORED, UnifiedRadixCache, "write_backup_storage", nothing),
     ("linker", Config(linker="layer_wise"), TWO_REQUESTS, UnifiedCacheLinkerWrapper, "offload_nodes", nothing),
     ("staging", STORAGE, (admit("a", 1, 2),), UnifiedRadixCache, "check_prefetch_progress", lambda *_: True),
-    ("sanity-check", UNIFIED, TWO_REQUESTS, UnitIds, "bind", binding_one_page),
+    ("sanity-check", UNIFIED, TWO_REQUESTS, Band, "acquire", binding_one_page),
     ("rank-agreement", Config(write_policy="write_through", ranks=2),
      (admit("a", 1, 2), ops.Land(rank=0), ops.Poll()), UnifiedRadixCache, "_all_reduce", nothing),
 ]  # fmt: skip

@@ -105,6 +105,11 @@ class Pipelines:
             yield
         finally:
             del reads.put, retries.poll_miss, retries.refetch
+        queued = [*self.controller.prefetch_queue.queue, *self.controller.prefetch_hit_queue.queue]
+        queued += self.pipeline.pending_hit_allocs if self.pipeline else ()
+        for info in self.cache.ongoing_prefetch.values():
+            if info.host_indices is None and not any(info.operation is each for each in queued):
+                self.log.note("prefetch_stranded", request=info.operation.handle.rid)
         for operation in unread:
             if not self.cache.has_ongoing_prefetch(operation.handle):
                 name, end = operation.handle.rid, operation.storage_start + operation.storage_hit_count

@@ -269,7 +269,8 @@ class Scheduler:
         if self.stack.config.storage:
             self._prefetch(request)
         elif self.stack.config.linker in ("prefetch", "async_prefetch"):
-            with self.log.span("linked_prefetch", request=request.rid):
+            was_fetching = request.cache_request_handle in self.cache.linker.prefetches
+            with self.log.span("linked_prefetch", request=request.rid, was_fetching=was_fetching):
                 self.cache.linker.prefetch(request)
 
     def _prefetch(self, request: Any, hit_end: int | None = None) -> None:
