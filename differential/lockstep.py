@@ -28,6 +28,7 @@ from .frames import frame
 from .known import Known
 from .operations import ENDING, Drain, Op
 from .outcome import SANITY_CHECK, Failure, Outcome
+from .ranks import disagreement
 from .shadow import Shadow
 
 # Told which step a core is about to take, so that a hang or a crash can be placed.
@@ -185,10 +186,8 @@ class Lockstep:
             found, reached = examiner.examine(seen, operation)
             violations += found
             self.reached |= reached
-        # Each rank has pools and a storage of its own, so slot numbers and stored pages may differ.
-        if len(ranks) > 1 and digests(ranks[0]) | {"stored": 0} != digests(ranks[1]) | {"stored": 0}:
-            apart = next(step_differences("contract", ("rank 0", "rank 1"), *map(_decisions, ranks)), None)
-            violations += [replace(apart, check="rank-agreement")] if apart else []
+        if len(ranks) > 1 and (apart := disagreement(*ranks)):
+            violations.append(apart)
         return violations
 
     def _compare_cores(self, one: Observation, other: Observation) -> None:
@@ -211,12 +210,6 @@ class Lockstep:
         # After a broken contract, whatever else goes wrong is a consequence.
         self.over |= violation.kind == "contract" and not known and violation.check != SANITY_CHECK
         self.over |= violation.check == "rank-agreement"
-
-
-def _decisions(seen: Observation) -> Observation:
-    """A rank's step without what only its own timing decides."""
-    timing = ("landed", "storage_work", "storage_failure", "page_lost", "key_chain")
-    return replace(seen, calls=[call for call in seen.calls if call.name not in timing])
 
 
 @contextmanager

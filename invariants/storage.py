@@ -160,10 +160,15 @@ class StorageDuties:
         if call.result["throttled"]:
             return
         settings, start = step.serving.tree, call.args["start"]
+        # A retry reads as far as an earlier query found, without asking again, and gets all of it or nothing.
+        if is_trusting := start < (call.args["trusted_end"] or 0) <= len(key.units):
+            key = key.cut(call.args["trusted_end"])
         stored = stored_positions(list(step.after.stored.values()), key, settings.page)
         cached = cached_positions(step.after, key.cut(start), (DEVICE, HOST))
         held = {name: cached[name] | {at for at in stored[name] if at >= start} for name in stored}
         owed, limit = usable_length(held, settings, len(key.units)), len(key.units)
+        if is_trusting and owed < limit:
+            return
         full_end = next((position for position in range(limit) if position not in held[FULL]), limit)
         staging = step.after.pools[HOST, FULL]
         if settings.buffer_only and owed - start > len(staging.pages) * staging.page:

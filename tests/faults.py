@@ -213,9 +213,9 @@ FAULTS = {
     "missed_prefetch_is_not_retried": fault(
         "storage", "staging",
         CACHE, "_drain_and_alloc_storage_hit", "self.storage_prefetch_retries.poll_miss", "str"),
-    "missed_prefetch_stays_open": fault(
+    "waiting_hit_is_forgotten": fault(
         "storage", "staging",
-        CACHE, "revoke_pending_prefetch", "", "return"),
+        CACHE, "_drain_and_alloc_storage_hit", "self.buffer_pipeline.pending_hit_allocs.append", "id"),
     "staged_prefetch_is_fetched_again": fault(
         "storage", "staging",
         PIPELINE, "prepare_staged_prefetch", "< f.matched_len", "<= f.matched_len"),

@@ -279,7 +279,7 @@ class Scheduler:
         anchor, matched = request.last_host_node, request.prefix_len + request.host_hit_length
         if not (cache.is_root(anchor) or cache.is_backuped(anchor) or self.stack.config.buffer_only):
             return
-        with self.log.span("prefetch", request=request.rid, start=matched) as result:
+        with self.log.span("prefetch", request=request.rid, start=matched, trusted_end=hit_end) as result:
             result["throttled"] = cache.cache_controller.prefetch_rate_limited()
             start_prefetch(
                 cache,
