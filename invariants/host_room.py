@@ -19,6 +19,11 @@ def check(step: Step) -> Iterator[Violation]:
     if not step.serving.tree.write_policy or step.serving.tree.buffer_only:
         return
     yield from _evictions_are_needed(step)
+    # Behind a missing window, the match that looks for the state stops short of it.
+    for insert in step.named("insert") if step.serving.tree.host_only_states and not step.serving.tree.window else ():
+        if insert.args["state"] and insert.result["state_existed"] and insert.args["key"].units:
+            summary = f"the state of {describe(insert.args['key'])} is copied to the host, which has it"
+            yield Violation(CHECK, "needless copy", summary, kind="spec")
     for eviction in step.named("eviction") if step.serving.tree.write_back else ():
         yield from _demotions_are_batched(eviction)
 
@@ -50,7 +55,8 @@ def _evictions_are_needed(step: Step) -> Iterator[Violation]:
         elif call.name == "evict_host" and id(call) not in asked_for:
             component, quota, room = call.args["component"], call.args["quota"], call.extra["room"]
             batches = (size for first in range(len(planned)) for size in accumulate(planned[first:]))
-            is_needed = room < quota or (component == FULL and room + quota in batches)
+            is_for_backup = component == FULL and previous is not None and previous.name == "plan_backup"
+            is_needed = (room < quota and not is_for_backup) or (component == FULL and room + quota in batches)
             if previous and previous.name == "next_victim":
                 is_needed &= quota == (1 if component == MAMBA else previous.result["swa_backup_size"])
             if not is_needed:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from radixspec.models.insert import whole_pages
 from radixspec.models.tree import Prefix
 
 from .history import Step
@@ -18,11 +19,16 @@ class LinkerDuties:
         self.mode, self.waits_for_prefetch = mode, prefetch_policy == "wait_complete"
         self.writes: list[Write] = []
         self.promised: dict[str, int] = {}  # by request: the hit that it is owed
+        self.waiting: set[str] = set()  # the requests that still want their prefetch
         self.fetching: dict[str, Prefix] = {}  # by request: the prefix that its prefetch must put in the tree
 
     def check(self, step: Step) -> Iterator[Violation]:
         yield from self._offloads_are_stored(step)
-        yield from self._loads_restore(step) if self.mode == "layer_wise" else self._prefetches_restore(step)
+        if self.mode == "layer_wise":
+            yield from self._loads_restore(step)
+        else:
+            yield from self._prefetches_restore(step)
+            yield from self._fetched_prefixes_are_wanted(step)
 
     def _offloads_are_stored(self, step: Step) -> Iterator[Violation]:
         offloaded = {call.args["node"] for call in step.named("start_offload")}
@@ -83,6 +89,32 @@ class LinkerDuties:
                 self.fetching.pop(name, None)
             if call.name in STORAGE_LOSSES or (call.name == "eviction" and fell_short(call)):
                 self.fetching.clear()
+
+    def _fetched_prefixes_are_wanted(self, step: Step) -> Iterator[Violation]:
+        settings, gone_on = step.serving.tree, set()
+        published = {id(call) for checkpoint in step.named("checkpoint") for call in checkpoint.inner}
+        noted = {call.args["node"] for call in step.named("note_fetched")}
+        for call in step.calls:
+            if call.name == "linked_prefetch":
+                self.waiting.add(call.args["request"])
+                gone_on.discard(call.args["request"])
+            elif call.name == "abort":
+                self.waiting.discard(call.args["request"])
+            elif call.name == "prefetch_progress" and call.result["done"]:
+                gone_on.add(call.args["request"])
+            elif call.name == "insert" and id(call) not in published:
+                key, end = call.args["key"], len(call.args["key"].units)
+                floor = max(end - whole_pages(settings.window or end, settings.page) * settings.gated, 0)
+                problems = {
+                    "wanted by no request": all(
+                        step.requests[it].text(step.serving).cut(end) != key for it in self.waiting
+                    ),
+                    "not noted as stored": key not in noted,
+                    "given the wrong floor": call.args["floor"] != floor,
+                }
+                for problem in (problem for problem, holds in problems.items() if holds):
+                    yield Violation(CHECK, problem, f"the fetched prefix {describe(key)} is {problem}", kind="spec")
+        self.waiting -= gone_on
 
     def _promise(self, step: Step, prefetch: Call) -> Iterator[Violation]:
         name, found = prefetch.args["request"], next((it for it in prefetch.inner if it.name == "match"), None)

@@ -19,6 +19,10 @@ def _below_floor(call: Call) -> bool:
     return bool(call.args["shared"] < min(call.args["floor"], call.result.get("overlap", 0)))
 
 
+def _waits_with_room(write: Call) -> bool:
+    return not write.result["started"] and write.args["size"] <= write.args["free"]
+
+
 def _saves_off_the_page_grid(step: Step) -> bool:
     page = step.serving.tree.page
     saves = [(call.args["start"], call.args["tracked"]) for call in step.named("forward") if call.args["tracked"]]
@@ -44,7 +48,12 @@ _IN_CALLS: dict[str, dict[str, Callable[[Call], object]]] = {
     "linked_load": {"load from the linked store": bool},
     "note_fetched": {"prefetch from the linked store": bool},
     "finish_offload": {"offload failed": lambda call: not call.args["succeeded"]},
-    "staged_write": {"staged write waits": lambda call: not call.result["started"]},
+    "staged_write": {
+        "Full write waits for its budget": lambda call: _waits_with_room(call) and call.args["component"] == FULL,
+        "other write waits for its budget": lambda call: _waits_with_room(call) and call.args["component"] != FULL,
+    },
+    "prefetch_parked": {"prefetch waits for room": bool},
+    "stage_prefetch": {"partial prefetch": lambda call: call.args["end"] < call.args["found"][1]},
     "path_cap": {"state dropped by the path cap": lambda call: call.result["freed"]},
     "next_victim": {
         "inner node tombstoned": lambda call: call.result["freed"],

@@ -52,6 +52,7 @@ class StagingDuties:
                 yield Violation(CHECK, "stranded", f"the prefetch of request {name} is open, and in no queue")
             elif call.name == "poll":
                 yield from _hits_wait_for_a_reason(step, call)
+                yield from _takes_what_fits(step, call)
             elif call.name == "load_staged" and call.result["deferred"]:
                 yield from _is_deferred_for_room(call)
             elif call.name == "staged_write":
@@ -129,6 +130,15 @@ def _hits_wait_for_a_reason(step: Step, poll: Call) -> Iterator[Violation]:
         fits = all(staging.fetch_size(step.serving.tree, name, end - start) <= n for name, n in args["free"].items())
         if fits and not args["is_busy"]:
             yield _policy("prefetch waits", f"the prefetch of request {args['request']} waits although there is room")
+
+
+def _takes_what_fits(step: Step, poll: Call) -> Iterator[Violation]:
+    """Full KV alone is of use up to any page, so a hit that is too large for the host is fetched in part."""
+    settings, names = step.serving.tree, [call.name for call in poll.inner]
+    if settings.components == (FULL,) and "prefetch_dropped" in names and "stage_prefetch" not in names:
+        for call in (call for call in poll.inner[:1] if call.name == "evict_host"):
+            if (room := call.extra["room"] + call.result["counted"].get(FULL, 0)) >= settings.page:
+                yield _policy("no partial prefetch", f"a prefetch is dropped although {room} host slots are free")
 
 
 def _is_deferred_for_room(load: Call) -> Iterator[Violation]:

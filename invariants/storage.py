@@ -54,6 +54,7 @@ class StorageDuties:
         self.policy, self.waits_for_prefetch = prefetch_policy, prefetch_policy != "best_effort"
         self.waits: dict[str, str] = {}  # by request: begun, waiting, late, or seen late by a poll
         self.writes: list[Write] = []
+        self.queued: set[tuple[Prefix, int]] = set()  # each node with its length, since staging was last idle
         self.prefetches: dict[str, Prefetch] = {}
         self.believed_stored: list[StoredPage] = []  # lost, and no query has shown that yet
         self.beliefs_may_be_stale = False
@@ -64,9 +65,19 @@ class StorageDuties:
         yield from self._admission_waits_no_longer_than_it_must(step)
         yield from _key_chains_start_at_the_root(step)
 
+    def _staged_within_the_backlog(self, step: Step) -> Iterator[Write]:
+        """Between polls the queue holds twice the device pool, evicted nodes included, and drops what comes beyond."""
+        for key in (key for insert in step.named("insert") for key in insert.result["backups"]):
+            self.queued.add((key, step.after.nodes[key].length if key in step.after.nodes else len(key.units)))
+        pool = step.after.pools[DEVICE, FULL]
+        if sum(length for _, length in self.queued) < 2 * len(pool.pages) * pool.page:
+            yield from _staged_writes(step)
+        if "staging" not in step.after.pending:
+            self.queued.clear()
+
     def _backups_are_stored(self, step: Step) -> Iterator[Violation]:
         settings = step.serving.tree
-        for write in _staged_writes(step) if settings.buffer_only else _host_writes(step):
+        for write in self._staged_within_the_backlog(step) if settings.buffer_only else _host_writes(step):
             # A query may yet show that a page above it is gone, and a write below a gap is dropped.
             if not stored_positions(self.believed_stored, write.key, settings.page)[FULL]:
                 self.writes.append(write)
@@ -136,6 +147,9 @@ class StorageDuties:
 
     def _admission_waits_no_longer_than_it_must(self, step: Step) -> Iterator[Violation]:
         is_fetching = "prefetches" in step.before.pending
+        for name in (call.args["request"] for call in step.named("stage_prefetch")):
+            if self.policy == "timeout" and self.waits.get(name) == "seen late" and not step.named("prefetch"):
+                yield Violation(CHECK, "late prefetch", f"request {name} starts to read past its deadline", kind="spec")
         if step.operation == "wait" or step.named("poll"):
             moves = {"waiting": "late"} if step.operation == "wait" else {"late": "seen late"}
             self.waits = {name: moves.get(stage, stage) for name, stage in self.waits.items()}

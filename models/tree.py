@@ -285,8 +285,6 @@ class Tree:
 
     def drop(self, node: Node, tier: str, component: str, freed: Freed) -> None:
         slots = node.slots(tier).pop(component, None)
-        if tier == DEVICE:
-            self.queue_for_host_eviction(node, component)
         if slots is None:
             return
         if tier == HOST:
@@ -295,6 +293,7 @@ class Tree:
         else:
             freed.device.setdefault(component, []).extend(node.device[FULL] if component == SWA else slots)
             node.device_used.pop(component, None)
+            self.queue_for_host_eviction(node, component)
 
     def queue_for_host_eviction(self, node: Node, component: str) -> None:
         """SWA and Mamba host copies age only while they are the only copy."""

@@ -99,6 +99,9 @@ FAULTS = {
     "host_only_states_pass_the_cap": fault(
         "host", "result",
         MAMBA, "_commit_host_only_checkpoint", "self._emit_excess_path_states_eviction", "slice"),
+    "host_only_state_is_copied_again": fault(
+        "host", "host-room",
+        MAMBA, "_destination_has_mamba", "", "return False"),
     "host_pool_ignores_its_ratio": fault(
         "host", "host-room",
         "mem_cache/pool_host/base.py", "HostKVCache.__init__", "* host_to_device_ratio", "* 4"),
@@ -246,6 +249,12 @@ FAULTS = {
     "linker_never_prefetches": fault(
         "storage", "linker",
         LINKER, "UnifiedCacheLinkerWrapper.prefetch", "", "return"),
+    "aborted_prefetch_is_cached": fault(
+        "storage", "linker",
+        LINKER, "_cancel_prefetch", "", "return"),
+    "hit_too_large_for_the_host_is_dropped": fault(
+        "storage", "staging",
+        CONTROLLER, "allocate_storage_hit", "", "allow_partial = False"),
     "linker_drops_what_it_fetched": fault(
         "storage", "linker",
         LINKER, "_finish_prefetch", "", "publish = False"),
