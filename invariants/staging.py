@@ -24,6 +24,7 @@ class StagingDuties:
         self.keys: dict[str, Prefix] = {}  # by request: what it last looked up
         self.on_device: dict[str, int] = {}  # by request: how much of that it found there
         self.starts: dict[str, int] = {}  # by request: where its staged tokens begin
+        self.parked: set[str] = set()  # the requests whose hits have waited for room
         self.has_waited = False
         self.is_undisturbed = True  # so SGLang knows exactly what storage holds
         self.written: set[str] = set()
@@ -48,6 +49,8 @@ class StagingDuties:
                 yield from self._stages_what_is_missing(step, call)
             elif call.name == "prefetch_dropped":
                 yield from self._is_retried(step, call)
+            elif call.name == "prefetch_parked":
+                self.parked.add(name)
             elif call.name == "prefetch_stranded":
                 yield Violation(CHECK, "stranded", f"the prefetch of request {name} is open, and in no queue")
             elif call.name == "poll":
@@ -83,7 +86,9 @@ class StagingDuties:
         if not settings.buffer_only or step.operation not in ("poll", "settle"):
             return
         held = cached_positions(step.after, key, (DEVICE,))
-        if usable_length(held, settings, args["end"]) == args["end"]:
+        # A hit that has waited, and has no Full KV left to read, is not compared with the device again.
+        is_compared = name not in self.parked or args["start"] < args["end"]
+        if is_compared and usable_length(held, settings, args["end"]) == args["end"]:
             yield _policy("needless prefetch", f"{describe(key)} is fetched although the device has it")
         elif args["start"] != (on_device := len(held[FULL]) // settings.page * settings.page):
             summary = f"the device has {on_device} tokens of {describe(key)}, and a prefetch reads from {args['start']}"

@@ -117,8 +117,12 @@ def delete(tree: Tree, node: Node, freed: Freed) -> None:
 
 
 def demote(tree: Tree, node: Node) -> Freed:
+    """Whatever is now on the host alone starts to age, even under a host lock."""
     node.awaits_demotion = False
-    return tombstone(tree, node, FULL)
+    freed = tombstone(tree, node, FULL)
+    for component in tree.settings.components:
+        tree.queue_for_host_eviction(node, component)
+    return freed
 
 
 def evict_leaf(tree: Tree, node: Node) -> Freed | None:
