@@ -216,6 +216,9 @@ FAULTS = {
     "missed_prefetch_is_not_retried": fault(
         "storage", "staging",
         CACHE, "_drain_and_alloc_storage_hit", "self.storage_prefetch_retries.poll_miss", "str"),
+    "finished_read_is_ignored": fault(
+        "storage", "staging",
+        CACHE, "_drain_ack_prefetch", "info.operation is operation", "False"),
     "waiting_hit_is_forgotten": fault(
         "storage", "staging",
         CACHE, "_drain_and_alloc_storage_hit", "self.buffer_pipeline.pending_hit_allocs.append", "id"),

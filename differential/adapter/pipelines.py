@@ -74,6 +74,16 @@ class Pipelines:
             fetching=self.controller.prefetch_tokens_occupied,
         )
 
+    def _note_stranded(self) -> None:
+        controller = self.controller
+        asking = [*controller.prefetch_queue.queue, *controller.prefetch_hit_queue.queue]
+        asking += self.pipeline.pending_hit_allocs if self.pipeline else ()
+        reading = (controller.prefetch_buffer, controller.prefetch_sync_queue, controller.ack_prefetch_queue)
+        for info in self.cache.ongoing_prefetch.values():
+            is_asking = any(info.operation is each for each in asking)
+            if not is_asking and (info.host_indices is None or all(queue.empty() for queue in reading)):
+                self.log.note("prefetch_stranded", request=info.operation.handle.rid)
+
     def _read_load(self) -> dict[str, Any]:
         """What can make a hit wait, as a poll finds it."""
         pools = self.cache.host_pool_group.entry_map
@@ -105,11 +115,7 @@ class Pipelines:
             yield
         finally:
             del reads.put, retries.poll_miss, retries.refetch
-        queued = [*self.controller.prefetch_queue.queue, *self.controller.prefetch_hit_queue.queue]
-        queued += self.pipeline.pending_hit_allocs if self.pipeline else ()
-        for info in self.cache.ongoing_prefetch.values():
-            if info.host_indices is None and not any(info.operation is each for each in queued):
-                self.log.note("prefetch_stranded", request=info.operation.handle.rid)
+        self._note_stranded()
         for operation in unread:
             if not self.cache.has_ongoing_prefetch(operation.handle):
                 name, end = operation.handle.rid, operation.storage_start + operation.storage_hit_count
