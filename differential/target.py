@@ -9,11 +9,12 @@ import subprocess
 import tempfile
 from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from multiprocessing.connection import Connection
 from pathlib import Path
+from queue import SimpleQueue
+from threading import Thread
 from typing import Any, TypeVar
 
 import msgspec
@@ -35,8 +36,16 @@ class Target:
         self.numbers = itertools.count()
         self.answers: dict[int, Reply] = {}
         # A thread sends, since the server stops reading while its answers are not read.
-        self.sender = ThreadPoolExecutor(1)
-        self.sender.submit(connection.send_bytes, msgspec.json.encode(setup))
+        # An executor would not do: an interrupt can leave its lock held, and the run would never end.
+        self.outbox: SimpleQueue[bytes | None] = SimpleQueue()
+        self.outbox.put(msgspec.json.encode(setup))
+        self.sender = Thread(target=self._send_all, daemon=True)
+        self.sender.start()
+
+    def _send_all(self) -> None:
+        with suppress(OSError):  # the reader reports a server that is gone
+            for message in iter(self.outbox.get, None):
+                self.connection.send_bytes(message)
 
     @cached_property
     def about(self) -> Ready:
@@ -48,7 +57,7 @@ class Target:
 
     def submit(self, task: Task) -> int:
         number = next(self.numbers)
-        self.sender.submit(self.connection.send_bytes, msgspec.json.encode(Order(number, task)))
+        self.outbox.put(msgspec.json.encode(Order(number, task)))
         return number
 
     def reply_to(self, number: int) -> Reply:
@@ -124,4 +133,5 @@ def started(setup: Setup) -> Iterator[Target]:
             finally:
                 os.killpg(server.pid, 9)
                 server.wait()
-                target.sender.shutdown(cancel_futures=True)
+                target.outbox.put(None)
+                target.sender.join()
