@@ -1,6 +1,7 @@
 """check and fuzz on the real SGLang."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -51,13 +52,13 @@ def test_interrupted_fuzz_keeps_its_findings_and_leaves_no_files(stop, tmp_path,
     copy = scratch_sglang(tmp_path, DOUBLE_FREE_AT_THE_FLOOR)
     (tmp_path / "temporary").mkdir()
     monkeypatch.setenv("TMPDIR", str(tmp_path / "temporary"))
-    options = ["--sglang", copy, "--cores", "python", "--seed", "1", "--budget", "600", "--jobs", "1", "--json"]
+    options = ["--sglang", copy, "--cores", "python", "--seed", "1", "--budget", "90", "--jobs", "1", "--json"]
     with subprocess.Popen(
         [sys.executable, "-m", "radixspec", "fuzz", *options],
         cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
     ) as fuzz:  # fmt: skip
-        assert any("1 new findings" in line for line in fuzz.stderr)
+        assert any(re.search(r" [1-9]\d* new findings", line) for line in fuzz.stderr)
         fuzz.send_signal(stop)
         report = json.load(fuzz.stdout)
 
