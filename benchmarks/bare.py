@@ -12,14 +12,14 @@ from contextlib import contextmanager
 from random import Random
 from unittest.mock import patch
 
-from radixspec.differential import server
-from radixspec.differential.case import spacing_for
-from radixspec.differential.config import TIERS
-from radixspec.differential.gate import generated
-from radixspec.differential.known import load_known
-from radixspec.differential.messages import Setup
-from radixspec.differential.operations import ENDING
-from radixspec.differential.shapes import SHAPES, extreme
+from radixspec.differential.formats.case import spacing_for
+from radixspec.differential.formats.config import TIERS
+from radixspec.differential.formats.known import load_known
+from radixspec.differential.formats.operations import ENDING
+from radixspec.differential.generate.gate import generated
+from radixspec.differential.generate.shapes import SHAPES, extreme
+from radixspec.differential.runner import server
+from radixspec.differential.runner.messages import Setup
 
 CORES = ("python", "rust")
 WARM_UP_CASES = 15
@@ -32,7 +32,8 @@ def emit(model, batch, starts, tracked, outputs):
 
 @contextmanager
 def unobserved():
-    from radixspec.differential.adapter import forward, rank, transfers
+    from radixspec.differential.adapter import rank
+    from radixspec.differential.adapter.directed import forward, transfers
 
     with (
         patch.object(rank, "Recorder", lambda *_: None),
@@ -46,7 +47,7 @@ def unobserved():
 
 def run_bare(case):
     """Returns the number of steps, counted as a report counts them."""
-    from radixspec.differential.adapter.deployment import deployed
+    from radixspec.differential.adapter.directed.deployment import deployed
 
     steps = 0
     with deployed(case.config, "cpu") as start:
@@ -66,7 +67,7 @@ def main():
     seed, seconds = int(sys.argv[1]), float(sys.argv[2])
     known = load_known()
     server.load(Setup(None, CORES, "cpu", TIERS, 1, known))
-    from radixspec.differential.lockstep import Watch, run_case
+    from radixspec.differential.compare.lockstep import Watch, run_case
 
     for number in range(WARM_UP_CASES):
         run_case(generated(number, seed + 1, TIERS), Watch(CORES, known=known.findings))

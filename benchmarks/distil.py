@@ -8,15 +8,15 @@ from pathlib import Path
 
 import msgspec
 
-from radixspec.differential.case import Case
-from radixspec.differential.config import TIERS
-from radixspec.differential.gate import DISTILLED, GENERATED, generated
-from radixspec.differential.known import load_known
-from radixspec.differential.messages import Run, Setup
-from radixspec.differential.shrink import shrink
-from radixspec.differential.target import started
-from radixspec.differential.tracing import CACHE_FILES
-from radixspec.fuzzing import STATE_FILE, State
+from radixspec.commands.fuzz import STATE_FILE, State
+from radixspec.differential.formats.case import Case
+from radixspec.differential.formats.config import TIERS
+from radixspec.differential.formats.known import load_known
+from radixspec.differential.generate.gate import DISTILLED, GENERATED, generated
+from radixspec.differential.generate.shrink import shrink
+from radixspec.differential.runner.messages import Run, Setup
+from radixspec.differential.runner.target import started
+from radixspec.differential.runner.tracing import CACHE_FILES
 
 SHRINK_ATTEMPTS = 40
 

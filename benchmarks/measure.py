@@ -17,16 +17,16 @@ from random import Random
 import psutil
 from peer import statement_share
 
-from radixspec.changes import package_of
-from radixspec.differential.case import load_case, make_case, save_case
-from radixspec.differential.config import TIERS
-from radixspec.differential.generator import draw_operations
-from radixspec.differential.known import BUNDLED
-from radixspec.differential.mutants import mutants_of
-from radixspec.differential.operations import Flush
-from radixspec.differential.sources import locate
-from radixspec.differential.tracing import point
-from radixspec.publishing import SHARD_REPORT, write_shard
+from radixspec.campaigns.changes import package_of
+from radixspec.differential.formats.case import load_case, make_case, save_case
+from radixspec.differential.formats.config import TIERS
+from radixspec.differential.formats.known import BUNDLED_CASES
+from radixspec.differential.formats.operations import Flush
+from radixspec.differential.generate.generator import draw_operations
+from radixspec.differential.generate.mutants import mutants_of
+from radixspec.differential.runner.sources import locate
+from radixspec.differential.runner.tracing import point
+from radixspec.reports.publishing import SHARD_REPORT, write_shard
 
 HERE = Path(__file__).parent
 BUDGETS = (1, 10)  # CPU seconds for each mutant
@@ -94,12 +94,12 @@ def shrinking(seed):
     from faults import FAULTS
     from scratch import switched_sglang
 
-    from radixspec.campaign import Campaign
-    from radixspec.differential.gate import gate_cases
-    from radixspec.differential.known import load_known
-    from radixspec.differential.messages import Setup
-    from radixspec.differential.target import started
-    from radixspec.report import Report
+    from radixspec.campaigns.campaign import Campaign
+    from radixspec.differential.formats.known import load_known
+    from radixspec.differential.generate.gate import gate_cases
+    from radixspec.differential.runner.messages import Setup
+    from radixspec.differential.runner.target import started
+    from radixspec.reports.report import Report
 
     copy, switch = switched_sglang(Path.cwd(), {name: fault.edits for name, fault in FAULTS.items()})
     findings = []
@@ -147,7 +147,7 @@ def commands(_):
 
 def _commands_to_time():
     """Each that has an input gets a small one, and one ten times as large."""
-    known = load_case(BUNDLED.with_name("cases") / "ungated-live-tail.json")
+    known = load_case(BUNDLED_CASES / "ungated-live-tail.json")
     sizing = "--max-total-tokens 433919 --chunked-prefill-size 2048 --max-mamba-cache-size 165 --chain-tokens 80000"
     yield "", "check", "--jobs", 2
     yield "", "prove", "--jobs", 2

@@ -14,8 +14,8 @@ import types
 import unittest
 from pathlib import Path
 
-from radixspec.differential import tracing
-from radixspec.differential.mutants import live_functions, mutants_of, plant
+from radixspec.differential.generate.mutants import live_functions, mutants_of, plant
+from radixspec.differential.runner import tracing
 
 SEEDS_FOR_REACH = 40
 

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from radixspec.campaign import Campaign
+from radixspec.campaigns.campaign import Campaign
 from radixspec.differential.errors import CannotCheck
-from radixspec.differential.files import write_whole
-from radixspec.differential.known import load_known
-from radixspec.differential.messages import Setup
-from radixspec.differential.target import started
-from radixspec.report import Report
+from radixspec.differential.formats.files import write_whole
+from radixspec.differential.formats.known import load_known
+from radixspec.differential.runner.messages import Setup
+from radixspec.differential.runner.target import started
+from radixspec.reports.report import Report
 
 TARGETS = pytest.StashKey[list]()
 

@@ -6,12 +6,12 @@ from random import Random
 import pytest
 from scratch import Edit, scratch_sglang
 
-from radixspec.differential import operations as ops
-from radixspec.differential.case import make_case
-from radixspec.differential.config import Config
-from radixspec.differential.generator import draw_operations, generate
-from radixspec.differential.messages import Run
-from radixspec.story import tell
+from radixspec.differential.formats import operations as ops
+from radixspec.differential.formats.case import make_case
+from radixspec.differential.formats.config import Config
+from radixspec.differential.generate.generator import draw_operations, generate
+from radixspec.differential.runner.messages import Run
+from radixspec.reports.story import tell
 
 ROW_BYTES = 128  # the least that SGLang's own transfer kernels take
 POOLS = {

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from radixspec.models.tree import ROOT, Prefix
+from radixspec.models.state import ROOT, Prefix
 
 from .history import Checkpoint, Step, published_by
 from .observation import describe

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from radixspec.models.tree import DEVICE, FULL, MAMBA, Prefix
+from radixspec.models.state import DEVICE, FULL, MAMBA, Prefix
 
 from .history import Step
 from .observation import Content, Pool, PoolView, describe

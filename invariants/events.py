@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from radixspec.models.tree import DEVICE, FULL, HOST, Prefix, Unit
+from radixspec.models.state import DEVICE, FULL, HOST, Prefix, Unit
 
 from .history import Step
 from .observation import KvEvent, describe

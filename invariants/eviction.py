@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from radixspec.models.tree import FULL, MAMBA, SWA, Settings
+from radixspec.models.state import FULL, MAMBA, SWA, Settings
 
 from .history import Step
 from .observation import Call, flatten

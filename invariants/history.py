@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from radixspec.models import requests
-from radixspec.models.requests import Published, Request, Serving
-from radixspec.models.tree import MAMBA, Prefix
+from radixspec.models.serving import requests
+from radixspec.models.serving.requests import Published, Request, Serving
+from radixspec.models.state import MAMBA, Prefix
 
 from .observation import Call, Observation, Snapshot, flatten
 from .stamps import stamps_of

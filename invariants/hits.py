@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from radixspec.models.tree import DEVICE, FULL, HOST, MAMBA, SHORT_SWA, SWA, Prefix, Settings
+from radixspec.models.state import DEVICE, FULL, HOST, MAMBA, SHORT_SWA, SWA, Prefix, Settings
 
 from .history import Step
 from .observation import Call, Snapshot, describe, flatten

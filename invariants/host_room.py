@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import accumulate, islice
 
-from radixspec.models.tree import DEVICE, FULL, HOST, MAMBA, Prefix
+from radixspec.models.state import DEVICE, FULL, HOST, MAMBA, Prefix
 
 from .history import Step
 from .observation import Call, Snapshot, describe, flatten

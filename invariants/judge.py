@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from radixspec.models.requests import Serving
+from radixspec.models.serving.requests import Serving
 
 from . import checkpoints, content, eviction, hits, host_room, locks, ownership, structure, transfers
 from .history import History, Step

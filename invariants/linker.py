@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from radixspec.models.insert import whole_pages
-from radixspec.models.tree import Prefix
+from radixspec.models.state import Prefix
+from radixspec.models.tree.insert import whole_pages
 
 from .history import Step
 from .hits import fell_short, usable_length

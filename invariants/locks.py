@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from radixspec.models.tree import DEVICE, FULL, MAMBA, Prefix
+from radixspec.models.state import DEVICE, FULL, MAMBA, Prefix
 
 from .history import Step
 from .observation import LockView, Pool, Snapshot, describe

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from radixspec.models.tree import SWA, Namespace, Prefix, Slots
+from radixspec.models.state import SWA, Namespace, Prefix, Slots
 
 Pool = tuple[str, str]  # tier, component
 # A stamp, or one stamp per lane where the layers of a slot disagree.

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from radixspec.models.tree import DEVICE, FULL, HOST, SWA, Prefix, Slots
+from radixspec.models.state import DEVICE, FULL, HOST, SWA, Prefix, Slots
 
 from .history import Step
 from .observation import Pool, PoolView, Snapshot, describe, show_tokens

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-from radixspec.models.tree import DEVICE, FULL, HOST, MAMBA, SHORT_SWA, SWA
+from radixspec.models.state import DEVICE, FULL, HOST, MAMBA, SHORT_SWA, SWA
 
 from .history import Step
 from .hits import fell_short

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from radixspec.models import staging
-from radixspec.models.tree import DEVICE, FULL, HOST, Prefix
+from radixspec.models.state import DEVICE, FULL, HOST, Prefix
+from radixspec.models.tiers import staging
 
 from .history import Step
 from .hits import cached_positions, fell_short, usable_length

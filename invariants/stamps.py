@@ -3,7 +3,7 @@
 import zlib
 from functools import lru_cache
 
-from radixspec.models.tree import Prefix
+from radixspec.models.state import Prefix
 
 # Six bits a byte keep every element finite in fp8, fp16 and bf16. The top byte is left for the lane's tag.
 STAMP_BITS = 0x003F_3F3F_3F3F_3F3F

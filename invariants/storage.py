@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from radixspec.models.tree import DEVICE, FULL, HOST, MAMBA, Prefix
+from radixspec.models.state import DEVICE, FULL, HOST, MAMBA, Prefix
 
 from .history import Step
 from .hits import cached_positions, usable_length

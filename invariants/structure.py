@@ -3,8 +3,8 @@
 import re
 from collections.abc import Callable, Iterator
 
-from radixspec.models.insert import whole_pages
-from radixspec.models.tree import DEVICE, FULL, HOST, MAMBA, SWA, Prefix
+from radixspec.models.state import DEVICE, FULL, HOST, MAMBA, SWA, Prefix
+from radixspec.models.tree.insert import whole_pages
 
 from .history import Step
 from .observation import NodeView, describe

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from radixspec.models.tree import DEVICE, FULL, HOST, MAMBA, SWA
+from radixspec.models.state import DEVICE, FULL, HOST, MAMBA, SWA
 
 from .history import Step
 from .hits import cached_positions

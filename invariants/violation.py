@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from radixspec.models.tree import Prefix
+from radixspec.models.state import Prefix
 
 Kind = Literal["contract", "parity", "spec", "change"]  # a change is what `diff` finds
 
@@ -23,6 +23,7 @@ class Violation:
     kind: Kind = "contract"
     facts: frozenset[str] = frozenset()  # what was special about the state, for matching known findings
     owed: Owed | None = None
+    aliases: tuple[str, ...] = ()  # other fields by which a known-findings entry may name it
 
     @property
     def signature(self) -> str:

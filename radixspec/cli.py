@@ -15,21 +15,11 @@ from pkgutil import resolve_name
 
 from radixspec.differential.errors import CannotCheck
 
-from . import publishing, text
 from .options import CORES, parser
-from .report import EXIT_STATUS, WHOLE, Report
+from .reports import publishing, text
+from .reports.report import EXIT_STATUS, WHOLE, Report
 
-# Imported when run, so that a quick command does not wait for the libraries of the others.
-_MODULES = {
-    **dict.fromkeys(("check", "prove", "replay", "capacity"), "commands"),
-    "fuzz": "fuzzing",
-    "diff": "comparing",
-    "accept": "accepting",
-    "bisect": "bisecting",
-    "export": "exporting",
-    "explore": "exploring",
-    "mutate": "mutating",
-}
+_MODULES = dict.fromkeys(("prove", "replay", "capacity"), "check")
 
 
 def _rerun(options: Namespace, case: Path) -> str:
@@ -52,7 +42,7 @@ def _write_pages(options: Namespace, report: Report) -> None:
         # One case that the user named gets a page only where they ask for it.
         pages = {options.html: report.findings[0]} if getattr(options, "html", None) and report.findings else {}
     for path, finding in pages.items():
-        from .page import write_page
+        from .reports.page import write_page
 
         write_page(finding, report.version, _rerun(options, finding.path), path)
         report.notes.append(f"{path} draws the trees, step by step")
@@ -66,7 +56,8 @@ def _run(options: Namespace) -> tuple[publishing.Document, str]:
     report, begun = Report(shard=options.shard), time.monotonic()
     try:
         try:
-            resolve_name(f"radixspec.{_MODULES[options.command]}:{options.command}")(options, report)
+            name = options.command
+            resolve_name(f"radixspec.commands.{_MODULES.get(name, name)}:{name}")(options, report)
         except KeyboardInterrupt:
             report.interrupted = True
             report.errors.append("interrupted before the end, so nothing has passed.")

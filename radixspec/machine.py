@@ -14,15 +14,15 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
 from radixspec.differential.adapter.hashing import require_page_hashing
-from radixspec.differential.case import make_case
-from radixspec.differential.config import TIERS
-from radixspec.differential.generator import draw_config
-from radixspec.differential.known import load_known
-from radixspec.differential.lockstep import Lockstep, Watch, lockstep
-from radixspec.differential.operations import ENDING, Op
-from radixspec.differential.workload import Workload
+from radixspec.differential.compare.lockstep import Lockstep, Watch, lockstep
+from radixspec.differential.formats.case import make_case
+from radixspec.differential.formats.config import TIERS
+from radixspec.differential.formats.known import load_known
+from radixspec.differential.formats.operations import ENDING, Op
+from radixspec.differential.generate.generator import draw_config
+from radixspec.differential.generate.workload import Workload
 
-from .story import tell_config, tell_operation
+from .reports.story import tell_config, tell_operation
 
 
 class CacheMachine(RuleBasedStateMachine):

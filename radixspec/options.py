@@ -12,14 +12,14 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
 
-from radixspec.differential.config import TIERS
 from radixspec.differential.errors import CannotCheck
-from radixspec.differential.sources import RELEASES
-from radixspec.models.capacity import FEWEST_SLOTS
-from radixspec.models.policies import FULL_RANKS
+from radixspec.differential.formats.config import TIERS
+from radixspec.differential.runner.sources import RELEASES
+from radixspec.models.serving.capacity import FEWEST_SLOTS
+from radixspec.models.tree.policies import FULL_RANKS
 
-from .report import WHOLE, Shard
-from .sizing import MOST_CHAINS, NO_CHUNKING
+from .reports.forecast import MOST_CHAINS, NO_CHUNKING
+from .reports.report import WHOLE, Shard
 
 CORES = ("python", "rust")
 MAX_JOBS = 256

@@ -67,7 +67,7 @@ class Gatherer:
             distributor._clone_node = partial(_replace_or_go_on, distributor, distributor._clone_node)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        from .differential.files import write_whole
+        from radixspec.differential.formats.files import write_whole
 
         results: list[Any] = [value for name, value in report.user_properties if name == PROPERTY]
         for shard, files in results if report.when == "call" else ():
@@ -86,8 +86,8 @@ class Gatherer:
         return ("rerun", "R", "RERUN") if report.outcome == "rerun" else None
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        from .publishing import merged, read_shards
-        from .text import render_merged
+        from .reports.publishing import merged, read_shards
+        from .reports.text import render_merged
 
         if self.folders:
             document = merged(read_shards(self.folders))

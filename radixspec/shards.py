@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from .fuzzing import STATE_FILE
+from .commands.fuzz import STATE_FILE
 from .plugin import PROPERTY
 
 

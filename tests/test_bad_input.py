@@ -9,9 +9,9 @@ import pytest
 from faults import CACHE, CORE
 from scratch import Edit, radixspec, report_of, scratch_sglang, writable
 
-from radixspec.differential.case import load_case, save_case
-from radixspec.differential.generator import generate
-from radixspec.differential.known import BUNDLED
+from radixspec.differential.formats.case import load_case, save_case
+from radixspec.differential.formats.known import BUNDLED_CASES
+from radixspec.differential.generate.generator import generate
 
 GOOD = {"format": 1, "config": {}, "ops": [{"op": "match", "key": {"tokens": [1]}}]}
 
@@ -74,7 +74,7 @@ def test_case_reads_back_however_an_editor_saves_it(encoding, tmp_path):
 
 
 def test_stored_cases_open():
-    paths = list(BUNDLED.with_name("cases").glob("*.json"))
+    paths = list(BUNDLED_CASES.glob("*.json"))
     assert paths
     assert all(load_case(path).ops for path in paths)
 

@@ -9,12 +9,12 @@ from random import Random
 import pytest
 from scratch import Edit, radixspec, report_of, scratch_sglang
 
-from radixspec.differential.known import load_known
-from radixspec.differential.messages import Setup
-from radixspec.differential.target import started
-from radixspec.models.capacity import FEWEST_SLOTS, Sizing, simulate
-from radixspec.models.policies import FULL_RANKS
-from radixspec.sizing import ADMISSION_RESERVE, forecast
+from radixspec.differential.formats.known import load_known
+from radixspec.differential.runner.messages import Setup
+from radixspec.differential.runner.target import started
+from radixspec.models.serving.capacity import FEWEST_SLOTS, Sizing, simulate
+from radixspec.models.tree.policies import FULL_RANKS
+from radixspec.reports.forecast import ADMISSION_RESERVE, forecast
 
 WORKLOAD = ("capacity", "--max-total-tokens", 433_919, "--chains", 6, "--chain-tokens", 80_000)
 

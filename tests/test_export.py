@@ -8,10 +8,10 @@ import pytest
 from faults import CORE, DOUBLE_FREE_AT_THE_FLOOR, FAULTS
 from scratch import Edit, report_of, scratch_sglang
 
-from radixspec.differential.case import make_case, save_case
-from radixspec.differential.config import Config
-from radixspec.differential.operations import Admit, Evict, Finish, Key, Match, Prompt, Settle
-from radixspec.reproducer import Script, render
+from radixspec.differential.formats.case import make_case, save_case
+from radixspec.differential.formats.config import Config
+from radixspec.differential.formats.operations import Admit, Evict, Finish, Key, Match, Prompt, Settle
+from radixspec.reports.reproducer import Script, render
 
 WITHOUT_RADIXSPEC = (
     "import runpy, sys; sys.modules['radixspec'] = None; runpy.run_path(sys.argv.pop(), run_name='__main__')"

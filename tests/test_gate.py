@@ -10,11 +10,11 @@ import pytest
 from faults import DOUBLE_FREE_AT_THE_FLOOR
 from scratch import new_findings, report_of, scratch_sglang
 
-from radixspec.differential.known import BUNDLED, load_known
+from radixspec.differential.formats.known import BUNDLED_CASES, load_known
 
 
 def test_gate_passes_and_reaches_every_hard_situation(tmp_path):
-    case = BUNDLED.with_name("cases") / "state-cost-tie.json"
+    case = BUNDLED_CASES / "state-cost-tie.json"
     mended = {"id": "mended", "reason": "r", "case": str(case), "kind": "spec", "check": "state", "fields": ["nodes"]}
     (tmp_path / "known.json").write_text(json.dumps({"format": 1, "findings": [mended]}))
     report = report_of("check", "--known", "known.json", cwd=tmp_path, status=0)

@@ -12,11 +12,11 @@ from sglang.srt.mem_cache.unified_cache.unified_cache_linker import UnifiedCache
 from sglang.srt.mem_cache.unified_cache.unified_tree_core import UnifiedTreeCore
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
-from radixspec.differential import operations as ops
-from radixspec.differential.case import make_case
-from radixspec.differential.config import Config
-from radixspec.differential.known import load_known
-from radixspec.differential.lockstep import Watch, run_case
+from radixspec.differential.compare.lockstep import Watch, run_case
+from radixspec.differential.formats import operations as ops
+from radixspec.differential.formats.case import make_case
+from radixspec.differential.formats.config import Config
+from radixspec.differential.formats.known import load_known
 from radixspec.machine import CacheMachine
 
 HOST = Config(write_policy="write_through", kv_events=True)

@@ -6,15 +6,15 @@ import pytest
 from faults import CORE, DOUBLE_FREE_AT_THE_FLOOR, FAULTS
 from scratch import INSTALLED, Edit, new_findings, radixspec, report_of, scratch_sglang, switched_sglang, writable
 
-from radixspec.campaign import Campaign
-from radixspec.differential.case import make_case
-from radixspec.differential.config import TIERS, Config
-from radixspec.differential.gate import gate_cases
-from radixspec.differential.known import load_known
-from radixspec.differential.messages import Setup
-from radixspec.differential.operations import Admit, Decode, Finish, Key, Lock, Prompt, Settle, Unlock
-from radixspec.differential.target import started
-from radixspec.report import Report
+from radixspec.campaigns.campaign import Campaign
+from radixspec.differential.formats.case import make_case
+from radixspec.differential.formats.config import TIERS, Config
+from radixspec.differential.formats.known import load_known
+from radixspec.differential.formats.operations import Admit, Decode, Finish, Key, Lock, Prompt, Settle, Unlock
+from radixspec.differential.generate.gate import gate_cases
+from radixspec.differential.runner.messages import Setup
+from radixspec.differential.runner.target import started
+from radixspec.reports.report import Report
 
 RUST_ADAPTER = "mem_cache/rust_tree_core/adapter.py"
 

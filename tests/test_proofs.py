@@ -3,7 +3,7 @@
 import pytest
 from scratch import Edit, new_findings, radixspec, report_of, scratch_sglang
 
-from radixspec.differential.known import load_known
+from radixspec.differential.formats.known import load_known
 
 GATE = ("mem_cache/kv_cache_builder.py", "swa_gates_tree_prefix_match")
 MODE_RULE = ("arg_groups/hicache_hook.py", "validate_hicache_host_memory_mode")

@@ -6,16 +6,16 @@ All changes are planted in one scratch copy, and a file says which is on, so tha
 import pytest
 from scratch import Edit, new_findings, scratch_sglang
 
-from radixspec.campaign import Campaign
-from radixspec.differential.config import TIERS
+from radixspec.campaigns.campaign import Campaign
+from radixspec.campaigns.proofs import TOPICS, Proofs
 from radixspec.differential.errors import CannotCheck
-from radixspec.differential.known import load_known
-from radixspec.differential.messages import Setup
-from radixspec.differential.target import started
+from radixspec.differential.formats.config import TIERS
+from radixspec.differential.formats.known import load_known
+from radixspec.differential.runner.messages import Setup
+from radixspec.differential.runner.target import started
 from radixspec.invariants.proofs import gates, insert_split, launches, stages, validators
 from radixspec.invariants.proofs.evidence import Scope
-from radixspec.proving import TOPICS, Proofs
-from radixspec.report import Report
+from radixspec.reports.report import Report
 
 CORES = ("python", "rust")
 BUILDER = "mem_cache/kv_cache_builder.py"

@@ -4,14 +4,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from radixspec.differential.config import TIERS
-from radixspec.differential.known import load_known
+from radixspec.campaigns.proofs import TOPICS
+from radixspec.differential.formats.config import TIERS
+from radixspec.differential.formats.known import load_known
 from radixspec.invariants.proofs import gates, insert_split, launches, solver, stages, validators
 from radixspec.invariants.proofs.evidence import Counterexample, Row, Scope, enumerated
 from radixspec.invariants.proofs.solver import HOLDS, prove
-from radixspec.models import layouts, write_policy
-from radixspec.models.insert import Overlap
-from radixspec.proving import TOPICS
+from radixspec.models.launch import layouts, write_policy
+from radixspec.models.tree.insert import Overlap
 
 NUMBERS = {"a": range(4), "b": range(4), "c": range(4)}
 RESOLVE = write_policy.resolve

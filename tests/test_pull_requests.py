@@ -6,8 +6,8 @@ import subprocess
 from faults import CACHE, CORE, DOUBLE_FREE_AT_THE_FLOOR
 from scratch import INSTALLED, Edit, installed_cases, new_findings, radixspec, report_of, scratch_sglang, writable
 
-from radixspec.changes import changed_statements
-from radixspec.differential.sources import locate
+from radixspec.campaigns.changes import changed_statements
+from radixspec.differential.runner.sources import locate
 
 QUICK = ("--cores", "python", "--tiers", "device", "--jobs", 1)
 A_SHARE = (*QUICK, "--shard", "2/8")

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from scratch import INSTALLED, installed_cases, new_findings, radixspec, report_of
 
-from radixspec.differential.case import load_case
-from radixspec.differential.sources import locate
+from radixspec.differential.formats.case import load_case
+from radixspec.differential.runner.sources import locate
 
 SHARE = ("--jobs", 1, "--tiers", "device", "--shard", "2/6")
 

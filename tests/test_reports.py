@@ -8,9 +8,9 @@ from xml.etree import ElementTree
 import pytest
 from scratch import Edit, report_of, scratch_sglang
 
-from radixspec.differential.case import make_case, save_case
-from radixspec.differential.config import Config
-from radixspec.differential.operations import Admit, Evict, Finish, Key, Prompt
+from radixspec.differential.formats.case import make_case, save_case
+from radixspec.differential.formats.config import Config
+from radixspec.differential.formats.operations import Admit, Evict, Finish, Key, Prompt
 
 HOSTILE = "```</code><script>document.title='x'</script>\x1b&"
 

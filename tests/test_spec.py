@@ -10,10 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from radixspec import models
-from radixspec.models import backup, eviction, host_eviction, locks, sessions
-from radixspec.models.insert import Insert, insert
-from radixspec.models.match import match
-from radixspec.models.tree import DEVICE, FULL, HOST, MAMBA, SWA, Settings, Tree, key_of
+from radixspec.models.state import DEVICE, FULL, HOST, MAMBA, SWA, Settings, Tree, key_of
+from radixspec.models.tiers import backup, host_eviction
+from radixspec.models.tree import eviction, locks, sessions
+from radixspec.models.tree.insert import Insert, insert
+from radixspec.models.tree.match import match
 
 
 class Cache:
@@ -158,7 +159,7 @@ def test_half_a_million_tokens():
 
 
 def test_spec_imports_only_the_standard_library():
-    for path in Path(models.__file__).parent.glob("*.py"):
+    for path in Path(models.__file__).parent.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
                 assert {alias.name.split(".")[0] for alias in node.names} <= sys.stdlib_module_names, path

@@ -1,5 +1,5 @@
 """The only code that imports SGLang. It is written for the newest release."""
 
-from .older import adapt
+from .releases import adapt
 
 PREDATES_SPEC = adapt()

@@ -10,11 +10,12 @@ from pathlib import Path
 import sglang
 import torch
 
-from radixspec.differential.config import Config
 from radixspec.differential.errors import CannotCheck, NotOffered
-from radixspec.differential.messages import Ready, Setup
+from radixspec.differential.formats.config import Config
+from radixspec.differential.runner.messages import Ready, Setup
 
-from . import PREDATES_SPEC, exceptions, rust, usage
+from . import PREDATES_SPEC, exceptions, rust
+from .record import usage
 
 LOCATION = Path(sglang.__file__).parent
 
@@ -46,7 +47,7 @@ def prepare(setup: Setup) -> Ready:
 
 def _warm_up(setup: Setup) -> None:
     """Do SGLang's lazy imports before the fork, and see that each core can be had."""
-    from .deployment import deployed
+    from .directed.deployment import deployed
 
     if setup.device != "cpu":
         return

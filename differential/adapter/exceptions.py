@@ -7,10 +7,10 @@ from pathlib import Path
 import sglang
 
 from radixspec.differential.errors import CannotCheck, NotOffered
-from radixspec.differential.repository import OVERRIDE
+from radixspec.differential.formats.repository import OVERRIDE
 from radixspec.invariants.violation import Violation
 
-from .baton import RanksDisagree
+from .hardware.collectives import RanksDisagree
 
 _SGLANG = Path(sglang.__file__).parent
 _ADAPTER = Path(__file__).parent

@@ -10,21 +10,23 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams, MatchPrefixParams
 
-from radixspec.differential import operations as ops
+from radixspec.differential.formats import operations as ops
 from radixspec.invariants.observation import Observation, Pool, Snapshot
-from radixspec.models.tree import DEVICE, FULL, HOST, MAMBA, SHORT_SWA, SWA, Prefix
+from radixspec.models.state import DEVICE, FULL, HOST, MAMBA, SHORT_SWA, SWA, Prefix
 
-from . import kernels, memory, snapshot, standins, unified
-from .build import Stack
-from .forward import Model
-from .log import CallLog
-from .names import radix_key
+from .directed import unified
+from .directed.build import Stack
+from .directed.forward import Model
+from .directed.scheduler import Scheduler
+from .directed.transfers import Transfers
+from .hardware import kernels, standins
+from .record import memory, snapshot
+from .record.log import CallLog
+from .record.names import radix_key
 from .recorder import Recorder
-from .scheduler import Scheduler
-from .transfers import Transfers
 
 if TYPE_CHECKING:
-    from .linker import Store
+    from .directed.linker import Store
 
 PAST_EVERY_DEADLINE = 1e6
 TALLY_EVERY = 7
@@ -48,7 +50,7 @@ class Rank:
         if self.config.write_policy:
             self.transfers = Transfers(stack, folder, self.log)
         elif self.config.linker:
-            from .linker import Store  # older releases lack what it imports
+            from .directed.linker import Store  # older releases lack what it imports
 
             self.transfers = Store(stack, self.lanes, self.log)
         self.bare_locks: dict[str, tuple[str, Any]] = {}

@@ -11,14 +11,14 @@ from sglang.srt.mem_cache.unified_cache import cache_action
 from sglang.srt.mem_cache.unified_cache.unified_tree_core import UnifiedTreeCore
 
 from radixspec.differential.errors import CannotCheck
-from radixspec.differential.repository import OVERRIDE
+from radixspec.differential.formats.repository import OVERRIDE
 from radixspec.invariants.observation import Call
-from radixspec.models.tree import DEVICE, FULL, HOST, MAMBA, SWA, Prefix, Slots
+from radixspec.models.state import DEVICE, FULL, HOST, MAMBA, SWA, Prefix, Slots
 
-from .build import TYPES, Stack
-from .log import CallLog
-from .memory import COMPONENTS_BY_POOL, HOST_POOL_NAMES
-from .names import Names
+from .directed.build import TYPES, Stack
+from .record.log import CallLog
+from .record.memory import COMPONENTS_BY_POOL, HOST_POOL_NAMES
+from .record.names import Names
 
 # These change nothing, so they are not recorded.
 QUERIES = set(

@@ -18,8 +18,8 @@ import torch
 from sglang.srt.rust_extensions.torch_build import torch_build_configuration
 
 from radixspec.differential.errors import CannotCheck
-from radixspec.differential.messages import Crate
-from radixspec.differential.store import cache_folder, made_once
+from radixspec.differential.runner.messages import Crate
+from radixspec.differential.runner.store import cache_folder, made_once
 
 _PACKAGE = "sglang.srt.mem_cache.rust_tree_core"
 _BINARY = f"{_PACKAGE}.mem_cache"

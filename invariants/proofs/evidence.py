@@ -31,6 +31,7 @@ class Counterexample(NamedTuple):
     field: str  # what differed or broke, without any value that varies between counterexamples
     details: tuple[str, ...] = ()
     kind: Kind = "contract"
+    code: str = ""  # where z3 chose it from many: a digest of what the lifted code computes
 
 
 class Evidence(NamedTuple):

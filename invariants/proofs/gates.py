@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from radixspec.models import layouts
-from radixspec.models.layouts import Layout
-from radixspec.models.match import present, window_step
-from radixspec.models.write_policy import ROLES
+from radixspec.models.launch import layouts
+from radixspec.models.launch.layouts import Layout
+from radixspec.models.launch.write_policy import ROLES
+from radixspec.models.tree.match import present, window_step
 
 from .evidence import Counterexample, Evidence, Inputs, Row, Scope, Study, differences, enumerated, list_values
 from .solver import HOLDS, prove

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from radixspec.models.insert import divide_overlap
+from radixspec.models.tree.insert import divide_overlap
 
 from .evidence import Counterexample, Evidence, Row, Scope, Study, enumerated, list_values
 from .solver import HOLDS, prove

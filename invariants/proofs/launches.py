@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from radixspec.models import write_policy as spec
-from radixspec.models.write_policy import Launch, refusal, resolve
+from radixspec.models.launch import write_policy as spec
+from radixspec.models.launch.write_policy import Launch, refusal, resolve
 
 from .evidence import Counterexample, Evidence, Inputs, Row, Scope, Study, differences, enumerated
 from .solver import HOLDS, prove

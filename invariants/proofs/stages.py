@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from radixspec.models.layer_maps import Layers, deepseek_v4_pools, is_transfer, routes, take_place, transfer_id
+from radixspec.models.launch.layer_maps import Layers, deepseek_v4_pools, is_transfer, routes, take_place, transfer_id
 
 from .evidence import Counterexample, Evidence, Inputs, Row, Scope, Study, enumerated, list_values
 from .solver import HOLDS, prove

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from radixspec.models.match import deepest_usable, present, window_step
-from radixspec.models.tree import FULL, MAMBA, ROOT, SWA, Node, Settings
+from radixspec.models.state import FULL, MAMBA, ROOT, SWA, Node, Settings
+from radixspec.models.tree.match import deepest_usable, present, window_step
 
 from .evidence import Evidence, Inputs, Row, Scope, Study, differences, enumerated, list_values
 from .solver import HOLDS, prove

@@ -15,7 +15,7 @@ from typing import Any
 
 from radixspec.differential.adapter.exceptions import as_violation
 from radixspec.differential.errors import CannotCheck, NotOffered
-from radixspec.differential.repository import OVERRIDE
+from radixspec.differential.formats.repository import OVERRIDE
 
 CPU_SECONDS = 5.0  # without progress; one input takes milliseconds
 BLOCKED_FACTOR = 10  # of the CPU limit, for code that waits and uses no CPU

@@ -10,11 +10,11 @@ import torch
 from sglang.srt.mem_cache.base_prefix_cache import InsertParams, MatchPrefixParams
 from sglang.srt.mem_cache.hicache_storage import PoolTransfer
 
-from radixspec.differential.adapter.build import TYPES, Stack, build, configured
-from radixspec.differential.adapter.memory import HOST_POOL_NAMES
-from radixspec.differential.adapter.names import radix_key
-from radixspec.differential.config import RING_COMPRESSION, Config
-from radixspec.models.tree import MAMBA, SWA
+from radixspec.differential.adapter.directed.build import TYPES, Stack, build, configured
+from radixspec.differential.adapter.record.memory import HOST_POOL_NAMES
+from radixspec.differential.adapter.record.names import radix_key
+from radixspec.differential.formats.config import RING_COMPRESSION, Config
+from radixspec.models.state import MAMBA, SWA
 
 from .apart import lasting
 

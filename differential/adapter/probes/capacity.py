@@ -8,14 +8,14 @@ from typing import Any
 
 from sglang.srt.mem_cache.base_prefix_cache import MatchPrefixParams
 
-from radixspec.differential.adapter.build import build, configured
-from radixspec.differential.adapter.log import CallLog
-from radixspec.differential.adapter.names import radix_key
-from radixspec.differential.adapter.scheduler import Scheduler
-from radixspec.differential.config import Config
+from radixspec.differential.adapter.directed.build import build, configured
+from radixspec.differential.adapter.directed.scheduler import Scheduler
+from radixspec.differential.adapter.record.log import CallLog
+from radixspec.differential.adapter.record.names import radix_key
 from radixspec.differential.errors import CannotCheck
-from radixspec.differential.operations import Key, Prompt
-from radixspec.models.capacity import Sizing
+from radixspec.differential.formats.config import Config
+from radixspec.differential.formats.operations import Key, Prompt
+from radixspec.models.serving.capacity import Sizing
 
 from .apart import made_progress
 

@@ -9,9 +9,9 @@ import torch
 from sglang.srt.mem_cache.base_prefix_cache import InsertParams
 from sglang.srt.mem_cache.unified_cache import cache_action
 
-from radixspec.differential.adapter.build import TYPES
+from radixspec.differential.adapter.directed.build import TYPES
 from radixspec.invariants.proofs.symbols import Outputs, Variables, choose
-from radixspec.models.tree import SWA
+from radixspec.models.state import SWA
 
 from .bare import grow, insert, key_of_length, stack_for
 from .spans import Span, is_symbolic, lift_core

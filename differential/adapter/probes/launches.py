@@ -11,9 +11,9 @@ from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.runtime_context import override_platform
 from sglang.srt.server_args import ServerArgs
 
-from radixspec.differential.adapter.build import build, configured
-from radixspec.differential.config import Config
-from radixspec.models.write_policy import Launch
+from radixspec.differential.adapter.directed.build import build, configured
+from radixspec.differential.formats.config import Config
+from radixspec.models.launch.write_policy import Launch
 
 from .apart import new_folder
 

@@ -14,10 +14,10 @@ from sglang.srt.mem_cache import kv_cache_builder
 from sglang.srt.mem_cache.hicache_storage import PoolName
 from sglang.srt.runtime_context import get_context, get_parallel
 
-from radixspec.differential.adapter.build import TYPES
+from radixspec.differential.adapter.directed.build import TYPES
 from radixspec.invariants.proofs.symbols import Outputs, Variables
-from radixspec.models.layouts import Layout, is_coherent
-from radixspec.models.tree import SWA
+from radixspec.models.launch.layouts import Layout, is_coherent
+from radixspec.models.state import SWA
 
 from . import servers
 from .bare import plant

@@ -23,9 +23,9 @@ from sglang.srt.runtime_context import SpawnRanks, get_context, get_parallel, pu
 from sglang.srt.server_args import ServerArgs
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
-from radixspec.differential.adapter import standins
+from radixspec.differential.adapter.hardware import standins
 from radixspec.differential.errors import CannotCheck
-from radixspec.models.layouts import Layout
+from radixspec.models.launch.layouts import Layout
 
 from .apart import new_folder
 

@@ -12,8 +12,8 @@ from sglang.srt.mem_cache.allocator import TokenToKVPoolAllocator
 from sglang.srt.mem_cache.kv.decl import STATE_PART
 from sglang.srt.mem_cache.memory_pool import HybridLinearKVPool, HybridReqToTokenPool, ReqToTokenPool
 
-from radixspec.models.layer_maps import deepseek_v4_pools
-from radixspec.models.layouts import Layout
+from radixspec.models.launch.layer_maps import deepseek_v4_pools
+from radixspec.models.launch.layouts import Layout
 
 from . import servers
 from .servers import Pools

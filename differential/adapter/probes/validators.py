@@ -11,9 +11,9 @@ from unittest.mock import patch
 import torch
 from sglang.srt.mem_cache.unified_cache.unified_tree_core import UnifiedTreeNode
 
-from radixspec.differential.adapter.build import TYPES
+from radixspec.differential.adapter.directed.build import TYPES
 from radixspec.invariants.proofs.symbols import Outputs, Unliftable, Variables
-from radixspec.models.tree import FULL, MAMBA, SWA
+from radixspec.models.state import FULL, MAMBA, SWA
 
 from .bare import key_of_length, stack_for
 from .spans import Span, is_symbolic, lift_core

@@ -1,0 +1,340 @@
+"""The scheduler's outer loop. Everything that it calls is SGLang's own, in a server's order."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from sglang.srt.environ import envs
+from sglang.srt.managers.req import Req
+from sglang.srt.managers.req_types import FINISH_LENGTH
+from sglang.srt.managers.schedule_batch import ScheduleBatch, retract_decode
+from sglang.srt.managers.scheduler_components.prefill_admission import AddReqResult, PrefillAdder
+from sglang.srt.managers.scheduler_components.request_retirer import RequestRetirer
+from sglang.srt.mem_cache.common import checkpoint_kv_cache, storage_prefetch_end
+from sglang.srt.mem_cache.kv.advance import TrackingAdvance
+from sglang.srt.sampling.sampling_params import SamplingParams
+from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+
+from radixspec.differential.adapter.record.log import CallLog
+from radixspec.differential.adapter.record.snapshot import device_allocators
+from radixspec.differential.formats.operations import VOCABULARY, Prompt
+from radixspec.models.state import MAMBA
+
+from . import media
+from .build import Stack
+from .forward import Model
+
+NEVER = 1 << 30
+
+
+def _ignore(*args: Any) -> None:
+    pass
+
+
+def retries_of(cache: Any) -> Any:
+    return cache.storage_prefetch_retries
+
+
+def start_prefetch(cache: Any, *arguments: Any, **options: Any) -> None:
+    cache.prefetch_from_storage(*arguments, **options)
+
+
+class Scheduler:
+    def __init__(self, stack: Stack, model: Model, log: CallLog) -> None:
+        self.stack, self.cache, self.model, self.log = stack, stack.cache, model, log
+        self.prompts: dict[str, Prompt] = {}
+        self.waiting: dict[str, Any] = {}
+        self.running: dict[str, Any] = {}
+        self.chunked: Any = None
+        self.model_config = SimpleNamespace(
+            vocab_size=VOCABULARY,
+            token_id_vocab_size=VOCABULARY,
+            is_encoder_decoder=False,
+            hf_text_config=SimpleNamespace(mamba_chunk_size=stack.config.state_chunk),
+        )
+        self.retirer = RequestRetirer(
+            tree_cache=self.cache,
+            beam_coordinator=SimpleNamespace(retire_group=_ignore),
+            hisparse_coordinator=None,
+            uocr_runtime=None,
+            sampling_params_pool=SimpleNamespace(release=_ignore),
+            send_abort_output=_ignore,
+            stream_output=_ignore,
+        )
+
+    def live(self) -> dict[str, Any]:
+        return self.waiting | self.running | ({self.chunked.rid: self.chunked} if self.chunked else {})
+
+    def enqueue(self, prompt: Prompt) -> None:
+        if prompt.request in self.prompts or not prompt.key.tokens:
+            return
+        key = self.prompts.setdefault(prompt.request, prompt).key
+        ids, identity = media.encode(key.tokens)
+        request = Req(
+            prompt.request, "", ids, SamplingParams(),
+            extra_key=key.extra_key, cache_salt=key.salt, priority=prompt.priority,
+        )  # fmt: skip
+        if identity:
+            request.media_prefix_identity = identity["media_identity"]
+        if prompt.session and self.stack.config.sessions:
+            request.session_id = prompt.session
+            request.session_generation = self.cache.ensure_session_generation(prompt.session)
+            self.log.note("join_session", member=request.rid, session=prompt.session)
+        self.log.note(
+            "enqueue", request=request.rid, namespace=key.namespace, tokens=key.tokens, priority=prompt.priority
+        )
+        self._wait(request)
+
+    def pass_over(self, name: str) -> None:
+        """Look a request up without admitting it. It may keep a Mamba slot and a state to copy."""
+        if name in self.waiting and self._states_suffice([self.waiting[name]]):
+            self._look_up(self.waiting[name], cow_mamba=None)
+
+    def prefill(self, prompts: Sequence[Prompt], chunk: int | None) -> None:
+        for prompt in prompts:
+            self.enqueue(prompt)
+        names = [name for name in dict.fromkeys(prompt.request for prompt in prompts) if name in self.waiting]
+        if not names and not self.chunked:
+            return
+        config = self.stack.config
+        for request in self.live().values():
+            # Only the next token is reserved, so that decoding can run out of memory.
+            request.sampling_params.max_new_tokens = len(request.output_ids) + 1
+        grid = math.lcm(config.page, config.state_chunk if config.mamba else 1)
+        adder = PrefillAdder(
+            config.page, self.cache, self.stack.allocator, self._batch(list(self.running.values())),
+            new_token_ratio=1.0, rem_input_tokens=1 << 30, rem_chunk_tokens=chunk and math.ceil(chunk / grid) * grid,
+        )  # fmt: skip
+        if self.chunked:
+            self.chunked.init_next_round_input()
+            self.chunked = adder.add_chunked_req(self.chunked)
+        self._admit(adder, [self.waiting[name] for name in names])
+        self.chunked = adder.new_chunked_req or self.chunked
+        if adder.can_run_list:
+            self._run_prefill(adder.can_run_list)
+
+    def _admit(self, adder: Any, candidates: list[Any]) -> None:
+        cache, free_rows = self.cache, self.stack.rows.available_size()
+        for request in candidates:
+            if not free_rows or adder.budget_state() != AddReqResult.CONTINUE:
+                return
+            if not self._states_suffice([*adder.can_run_list, request]):
+                return
+            if cache.enable_storage or self.stack.config.linker:
+                with self.log.span("prefetch_progress", request=request.rid) as result:
+                    handle = request.cache_request_handle
+                    was_fetching, done = handle in cache.ongoing_prefetch, cache.check_prefetch_progress(handle)
+                    result.update(done=done, was_fetching=was_fetching, is_fetching=handle in cache.ongoing_prefetch)
+                if not result["done"]:
+                    continue
+                cache.pop_prefetch_loaded_span(request.cache_request_handle)
+            self._look_up_to_admit(request, adder)
+            with self.log.span("admission", request=request.rid) as result:
+                staged = cache.buffer_pipeline is None or self._stage(request)
+                if staged:
+                    adder.add_one_req(request, has_chunked_req=bool(self.chunked), truncation_align_size=None)
+                result.update(admitted=request in adder.can_run_list, hit=request.prefix_len)
+                if cache.buffer_pipeline is not None:
+                    result.update(storage_branch=request.swa_branching_seqlen, fetches_again=not staged)
+            if result["admitted"]:
+                free_rows -= 1
+                del self.waiting[request.rid]
+                retries_of(cache).cancel(request.rid)
+                continue
+            request.kv.mamba_cow_src_index, request.kv.mamba_needs_clear = None, False
+            if request.kv.holds_mamba:
+                cache.kv_storage().release_state_slot(request)
+            if staged:
+                return
+
+    def _look_up_to_admit(self, request: Any, adder: Any) -> None:
+        self._look_up(request, defer_cow_slot=adder.memory_budget.has_state_slots)
+
+    def _stage(self, request: Any) -> bool:
+        return bool(self.cache.buffer_pipeline.prepare_staged_prefetch(request))
+
+    def _run_prefill(self, requests: list[Any]) -> None:
+        batch = self._batch(requests)
+        if self.stack.config.write_policy or self.stack.config.linker:
+            batch.hicache_consumer_index = self.cache.ready_to_load_host_cache()
+        batch.prepare_for_extend()
+        masks = batch.mamba_prefill_track_mask_cpu or [False] * len(requests)
+        tracked = [r.kv.mamba_last_track_seqlen if mask else None for r, mask in zip(requests, masks, strict=True)]
+        outputs = [() if request is self.chunked else (self.prompts[request.rid].first_output,) for request in requests]
+        self.model.forward(batch, batch.prefix_lens, tracked, outputs)
+
+        failed = self.cache.finish_external_linker_loads(requests) if self.stack.config.linker else []
+        if self.chunked in failed:
+            self.abort(self.chunked.rid)
+            requests = [request for request in requests if request.kv.holds_kv]
+        complete = [request for request in requests if request is not self.chunked]
+        going_on = [it for it in complete if not (self.prompts[it.rid].ends_at_prefill or it in failed)]
+        self.stack.allocator.free_group_begin()
+        with self.cache.lease_checkpoint_state_slots(going_on):
+            for request in complete:
+                if request in failed:
+                    self.log.note("abort", request=request.rid)
+                    request.finish_outside_step(request.discard_output_reason)
+                    self.retirer.release(request, checkpoint=True)
+                    continue
+                self.running[request.rid] = request
+                self._checkpoint(request, finished=request not in going_on)
+        self.stack.allocator.free_group_end()
+        if self.chunked in requests:
+            self._checkpoint(self.chunked, finished=False)
+
+    def decode(self, names: Sequence[str], token: int, draft: bool = False) -> None:
+        requests = [self.running[name] for name in dict.fromkeys(names) if name in self.running]
+        if not requests:
+            return
+        batch = self._decode_batch(requests)
+        with self.log.span("decode_room", requests=[request.rid for request in requests]) as room:
+            room["fits"] = bool(batch.check_decode_mem())
+            room["free"] = {
+                name: it.available_size() for name, it in device_allocators(self.stack).items() if name != MAMBA
+            }
+        if not room["fits"]:
+            retracted, _, aborted = retract_decode(batch=batch, request_retirer=self.retirer)
+            for request in aborted:
+                self.retirer.abort_retracted(self.running.pop(request.rid), reason=request.to_finish)
+                self.log.note("abort", request=request.rid)
+            for request in retracted:
+                self._requeue(request)
+            if batch.is_empty():
+                return
+        starts = [request.kv.kv_committed_len for request in batch.reqs]
+        self.log.note("decode", requests=[request.rid for request in batch.reqs], draft=draft)
+        batch.prepare_for_decode()
+        masks = batch.mamba_track_mask_cpu or [False] * len(starts)
+        tracked = [start + 1 if mask else None for start, mask in zip(starts, masks, strict=True)]
+        self.model.forward(batch, starts, tracked, [(token,)] * len(starts))
+        for request, length in zip(batch.reqs, tracked, strict=True):
+            if length:
+                saved_in = request.kv.mamba_next_track_idx
+                following = self.stack.rows.get_mamba_ping_pong_other_idx(saved_in)
+                advance = TrackingAdvance(
+                    boundary=length, last_position=saved_in, next_position=following, preserve_previous=True
+                )
+                self.cache.kv_storage().advance(request, tracking=advance)
+
+    def finish(self, name: str, past_stop: Sequence[int] = ()) -> None:
+        # Without a buffer the only state is the one after the last draft token, so a server does not speculate.
+        if name in self.running and past_stop and self.stack.config.mamba != "no_buffer":
+            self._run_past_stop(self.running[name], past_stop)
+        if name in self.running:
+            self.stack.allocator.free_group_begin()
+            self._checkpoint(self.running[name], finished=True)
+            self.stack.allocator.free_group_end()
+
+    def _run_past_stop(self, request: Any, drafts: Sequence[int]) -> None:
+        """Draft tokens are accepted in one step, so the window does not move between them."""
+        kept = len(request.output_ids)
+        with envs.SGLANG_SWA_EVICTION_INTERVAL.override(NEVER):
+            for token in drafts:
+                self.decode([request.rid], token, draft=True)
+        if request.rid in self.running:
+            request.finished_len = kept
+
+    def abort(self, name: str) -> None:
+        if (request := self.live().get(name)) is None:
+            return
+        self.waiting.pop(name, None)
+        self.running.pop(name, None)
+        if request is self.chunked:
+            self.chunked = None
+        self.log.note("abort", request=name)
+        self.retirer.abort(request)
+
+    def retract(self, name: str) -> None:
+        if name in self.running:
+            self.retirer.retract(self.running[name], evict_for_req_count=len(self.running) - 1, offload_kv=True)
+            self._requeue(self.running[name])
+
+    def retry_prefetches(self) -> None:
+        retries = retries_of(self.cache)
+        for request, hit_end in retries.pop_ready(list(self.waiting.values()), interval=2, max_attempts=2):
+            request.storage_prefetch_retry_attempts += 1
+            self._prefetch(request, hit_end)
+
+    def _requeue(self, request: Any) -> None:
+        self.log.note("retract", request=request.rid)
+        self._wait(self.running.pop(request.rid))
+
+    def _wait(self, request: Any) -> None:
+        self.waiting[request.rid] = request
+        if self.stack.config.storage:
+            self._prefetch(request)
+        elif self.stack.config.linker in ("prefetch", "async_prefetch"):
+            was_fetching = request.cache_request_handle in self.cache.linker.prefetches
+            with self.log.span("linked_prefetch", request=request.rid, was_fetching=was_fetching):
+                self.cache.linker.prefetch(request)
+
+    def _prefetch(self, request: Any, hit_end: int | None = None) -> None:
+        cache, tokens = self.cache, (request.origin_input_ids + request.output_ids)
+        self._look_up(request, cow_mamba=False)
+        anchor, matched = request.last_host_node, request.prefix_len + request.host_hit_length
+        if not (cache.is_root(anchor) or cache.is_backuped(anchor) or self.stack.config.buffer_only):
+            return
+        with self.log.span("prefetch", request=request.rid, start=matched, trusted_end=hit_end) as result:
+            result["throttled"] = cache.cache_controller.prefetch_rate_limited()
+            start_prefetch(
+                cache,
+                request.cache_request_handle,
+                anchor,
+                tokens[matched : storage_prefetch_end(cache, request, len(tokens) - 1)],
+                cache.get_last_hash_value(anchor),
+                cache.get_prefix_hash_values(anchor) if cache.hicache_storage_pass_prefix_keys else None,
+                matched_prefix_tokens=tokens[:matched],
+                extra_key=request.extra_key,
+                cache_salt=request.cache_salt,
+                storage_hit_end=hit_end,
+                **({"media_identity": request.media_prefix_identity} if self.stack.config.media else {}),
+            )
+
+    def _look_up(self, request: Any, **options: Any) -> None:
+        with self.log.span("lookup", request=request.rid) as result:
+            request.init_next_round_input(self.cache, **options)
+            result.update(on_device=request.prefix_len, host_hit=request.host_hit_length)
+
+    def _checkpoint(self, request: Any, finished: bool) -> None:
+        stop = request.finished_len and len(request.origin_input_ids) + request.finished_len
+        with self.log.span("checkpoint", request=request.rid, finished=finished, stop=stop) as result:
+            if finished:
+                request.finish_outside_step(FINISH_LENGTH(len(request.output_ids)))
+                self.retirer.release(self.running.pop(request.rid), checkpoint=True)
+            else:
+                checkpoint_kv_cache(request, self.cache)
+            result["states_left"] = self._states_within_reach() if self.stack.config.mamba else None
+        if finished and request.session_id:
+            self.log.note("member_finished", member=request.rid)
+
+    def _states_within_reach(self) -> int:
+        slots = self.stack.allocator.state_slots
+        free = slots.schedulable_available_size() if self.stack.config.unified else slots.available_size()
+        return int(free + self.cache.mamba_evictable_size())
+
+    def _states_suffice(self, batch: list[Any]) -> bool:
+        """A server caps its running requests by the Mamba pool. The last request's match may pin one more state."""
+        if not self.stack.config.mamba:
+            return True
+        needed = sum(self.stack.allocator.state.pending_request_slots(self.stack.rows, request) for request in batch)
+        return bool(self._states_within_reach() > needed)
+
+    def _batch(self, requests: list[Any]) -> Any:
+        stack = self.stack
+        return ScheduleBatch.init_new(
+            requests, stack.rows, stack.allocator, self.cache, self.model_config, SpeculativeAlgorithm.NONE
+        )
+
+    def _decode_batch(self, requests: list[Any]) -> Any:
+        """Any of the running requests may decode together, as in a pipeline's micro-batches."""
+        batch = self._batch(requests)
+        batch.req_pool_indices_cpu = torch.tensor([request.kv.req_pool_idx for request in requests])
+        batch.req_pool_indices = batch.req_pool_indices_cpu.to(self.stack.device)
+        batch.seq_lens_cpu = torch.tensor([request.kv.kv_committed_len for request in requests])
+        batch.seq_lens = batch.orig_seq_lens = batch.seq_lens_cpu.to(self.stack.device)
+        return batch

@@ -1,0 +1,228 @@
+"""Time for the host and storage tiers: when a copy lands, an ack is seen, or a storage worker runs."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from radixspec.differential import adapter
+from radixspec.differential.adapter.hardware import kernels
+from radixspec.differential.adapter.record import memory
+from radixspec.differential.adapter.record.log import CallLog
+from radixspec.differential.adapter.record.memory import COMPONENTS_BY_POOL
+from radixspec.differential.adapter.record.pipelines import Pipelines
+from radixspec.differential.adapter.record.snapshot import free_pages
+from radixspec.differential.formats.operations import Worker
+from radixspec.invariants.observation import HASH_DIGITS, Pool, StoredPage
+from radixspec.models.state import DEVICE, FULL, HOST, MAMBA, SWA
+
+from .build import Stack
+
+# Each worker's queue, and the loop that serves it.
+WORKERS: dict[Worker, tuple[str, str]] = {
+    "write": ("backup_queue", "backup_thread_func"),
+    "query": ("prefetch_queue", "prefetch_thread_func"),
+    "read": ("prefetch_buffer", "prefetch_io_aux_func"),
+    "sync": ("prefetch_sync_queue", "prefetch_sync_thread_func"),
+}
+_RESULT_QUEUES = ("prefetch_hit_queue", "ack_prefetch_queue", "ack_backup_queue", "host_mem_release_queue")
+
+
+class _Paused(BaseException):
+    """Leaves a worker's endless loop when it asks for a second item."""
+
+
+class Transfers:
+    def __init__(self, stack: Stack, folder: Path | None, log: CallLog) -> None:
+        self.stack, self.cache, self.folder, self.log = stack, stack.cache, folder, log
+        self.controller = stack.cache.cache_controller
+        self.failures: dict[str, int] = {}
+        self.stored: dict[str, StoredPage] = {}
+        for method in ("write", "load"):
+            setattr(self.controller, method, partial(self._queue_copy, getattr(self.controller, method), method))
+        if not (adapter.PREDATES_SPEC or stack.config.buffer_only):
+            self.cache.init_load_back = partial(self._load_back, self.cache.init_load_back)
+        self.copies: dict[str, dict[int, dict[str, list[int]]]] = {"write": {}, "load": {}}
+        if stack.device == "cuda":
+            kernels.delay_backups(self.controller)
+        if stack.config.storage:
+            backend = self.controller.storage_backend
+            backend.get = partial(self._access, "read", backend.get, None)
+            backend.set = partial(self._access, "write", backend.set, False)
+        is_watched = stack.config.storage and stack.config.ranks == 1 and not adapter.PREDATES_SPEC
+        self.pipelines = Pipelines(stack, log) if is_watched else None
+        if stack.config.prefix_keys:
+            backend.batch_exists = partial(self._query, backend.batch_exists)
+            backend.batch_exists_v2 = partial(self._query, backend.batch_exists_v2)
+
+    def _query(self, call: Callable[..., Any], keys: list[str], *args: Any, **kwargs: Any) -> Any:
+        for info in (each for each in (*args, *kwargs.values()) if hasattr(each, "prefix_keys")):
+            self.log.note("key_chain", access="query", before=list(info.prefix_keys or ()), own=list(keys))
+        return call(keys, *args, **kwargs)
+
+    def _load_back(self, call: Callable[[Any], Any], params: Any) -> Any:
+        is_shared = params.best_match_node in self.cache.ongoing_load_back
+        if (loaded := call(params)) is None:
+            self.log.note("load_put_off", is_shared=is_shared)
+        return loaded
+
+    def _queue_copy(self, call: Callable[..., Any], direction: str, *args: Any, **kwargs: Any) -> Any:
+        with self.log.span(f"queue_{direction}") as result:
+            slots = call(*args, **kwargs)
+            result["queued"] = slots is not None
+            if slots is None:
+                result["short_of"] = self._pools_without_room(direction, *args, **kwargs)
+        if slots is not None:
+            operation = getattr(self.controller, f"{direction}_queue")[-1]
+            side = "host_indices" if direction == "write" else "device_indices"
+            targets = {FULL: slots.tolist()}
+            for transfer in operation.pool_transfers or ():
+                if transfer.name in COMPONENTS_BY_POOL:
+                    targets.setdefault(COMPONENTS_BY_POOL[transfer.name], []).extend(getattr(transfer, side).tolist())
+            self.copies[direction][operation.node_ids[0]] = targets
+        return slots
+
+    def _pools_without_room(self, direction: str, *args: Any, extra_pools: Any = None, **kwargs: Any) -> list[str]:
+        source, target = ("device_indices", "host_indices")[:: 1 if direction == "write" else -1]
+        needed = Counter({FULL: len(args[0] if args else kwargs[source])})
+        for transfer in extra_pools or ():
+            if transfer.name in COMPONENTS_BY_POOL and getattr(transfer, target) is None:
+                needed[COMPONENTS_BY_POOL[transfer.name]] += len(getattr(transfer, source))
+        tier = HOST if direction == "write" else DEVICE
+        return [name for name, count in needed.items() if free_pages(self.stack, (tier, name))[-1] < count]
+
+    def arriving(self) -> dict[Pool, set[int]]:
+        """The targets of copies that nobody has waited for. A forward waits for every load that was sent."""
+        controller = self.controller
+        slots: dict[Pool, set[int]] = {}
+        for direction, tier, queued in (
+            ("write", HOST, controller.write_queue + controller.ack_write_queue),
+            ("load", DEVICE, controller.load_queue),
+        ):
+            open_ids = {node_id for item in queued for node_id in item.node_ids}
+            copies = {key: targets for key, targets in self.copies[direction].items() if key in open_ids}
+            self.copies[direction] = copies
+            for targets in copies.values():
+                for component, indices in targets.items():
+                    slots.setdefault((tier, component), set()).update(indices)
+        return slots
+
+    def staged(self) -> dict[Pool, tuple[int, ...]]:
+        """What the pipelines hold is accounted for once they drain."""
+        return {}
+
+    def pending(self) -> dict[str, int]:
+        cache, controller = self.cache, self.controller
+        counts = {
+            "unsent backups": len(cache.queued_backups) + len(controller.write_queue),
+            "unsent loads": len(controller.load_queue),
+            "backup acks": len(controller.ack_write_queue),
+            "load acks": len(controller.ack_load_queue),
+            "backups": len(cache.ongoing_write_through),
+            "loads": len(cache.ongoing_load_back),
+        }
+        if self.stack.config.storage:
+            queues = [getattr(controller, name) for name in (*_RESULT_QUEUES, *(q for q, _ in WORKERS.values()))]
+            counts |= {
+                "storage writes": len(cache.ongoing_backup),
+                "prefetches": len(cache.ongoing_prefetch),
+                "prefetch budget": controller.prefetch_tokens_occupied,
+                "storage items": sum(q.qsize() for q in (*queues, *controller.extra_host_mem_release_queues.values())),
+                "staging": int(cache.buffer_pipeline is not None and not cache.buffer_pipeline.is_idle()),
+            }
+        return {kind: count for kind, count in counts.items() if count}
+
+    def land(self) -> bool:
+        ack = next((ack for ack in self.controller.ack_write_queue if not ack.finish_event.query()), None)
+        if ack is not None:
+            ack.finish_event.synchronize()
+        return ack is not None
+
+    def poll(self) -> int:
+        """Returns how many landed copies were left unacknowledged. With two ranks, one waits for the other."""
+        controller = self.controller
+        if self.stack.device != "cpu":
+            # Real copies land in real time. Waiting for them here keeps a case repeatable.
+            self.cache.flush_pending_backups()
+            self.land_all()
+        acks = (*controller.ack_write_queue[:1], *controller.ack_load_queue[:1]) if self.stack.config.ranks == 1 else ()
+        landed = [ack for ack in acks if ack.finish_event.query()]
+        with self.pipelines.polling() if self.pipelines else nullcontext():
+            self.cache.check_hicache_events()
+        return sum(ack is left for ack in landed for left in (*controller.ack_write_queue, *controller.ack_load_queue))
+
+    def land_all(self) -> None:
+        self.cache.ready_to_load_host_cache()
+        for ack in (*self.controller.ack_write_queue, *self.controller.ack_load_queue):
+            ack.finish_event.synchronize()
+
+    def has_work(self, worker: Worker) -> bool:
+        return self.stack.config.storage and not getattr(self.controller, WORKERS[worker][0]).empty()
+
+    def work(self, worker: Worker) -> None:
+        queue_name, loop = WORKERS[worker]
+        queue = getattr(self.controller, queue_name)
+        item = queue.get_nowait()
+        items = [item]
+        if worker == "write" and self.stack.config.prefix_keys:
+            self.log.note("key_chain", access="write", before=item.prefix_keys or [], own=item.hash_value)
+
+        def get_once(*args: Any, **kwargs: Any) -> Any:
+            if not items:
+                raise _Paused
+            return items.pop()
+
+        queue.get = get_once
+        try:
+            getattr(self.controller, loop)()
+        except _Paused:
+            pass
+        finally:
+            del queue.get
+        if worker == "write" and self.pipelines:
+            self.log.note("write_to_storage", hashes=list(item.hash_value)).result["written"] = item.completed_tokens
+        if worker == "write":
+            vars(self).pop("restorable", None)
+
+    def lose_page(self, index: int) -> bool:
+        paths = sorted(self.folder.iterdir()) if self.stack.config.storage and self.folder else []
+        if paths:
+            lost = paths[index % len(paths)]
+            lost.unlink()
+            self.stored.pop(lost.name, None)
+            vars(self).pop("restorable", None)
+        return bool(paths)
+
+    def _access(self, access: str, call: Callable[..., Any], failed: Any, *args: Any, **kwargs: Any) -> Any:
+        if access in self.failures:
+            self.failures[access] -= 1
+            if self.failures[access] < 0:
+                del self.failures[access]
+                self.log.note("storage_failure", access=access)
+                return failed
+        return call(*args, **kwargs)
+
+    @cached_property
+    def restorable(self) -> dict[str, StoredPage]:
+        """It is read again after a write or a loss."""
+        if self.folder is None:
+            return {}
+        names = sorted(path.name for path in self.folder.iterdir())
+        self.stored = {name: self.stored.get(name) or self._read_page(self.folder / name) for name in names}
+        # A ring's page is a file for each host pool, and cannot be restored without each of them.
+        files = Counter(name[:HASH_DIGITS] for name in names)
+        needed = len(self.cache.host_pool_group.entries) if self.stack.config.ring else 1
+        return {name: page for name, page in self.stored.items() if files[name[:HASH_DIGITS]] >= needed}
+
+    def _read_page(self, path: Path) -> StoredPage:
+        """A file's name carries its pool's, except for the first pool."""
+        pool = path.stem.partition(".")[2]
+        if self.stack.config.ring:
+            component = FULL if pool.startswith("deepseek_v4_c4_") and "indexer" not in pool else ""
+        else:
+            component = next((name for name in (SWA, MAMBA) if pool.startswith(name)), FULL)
+        return StoredPage(component, memory.stamps_in(path.read_bytes()) if component else frozenset())

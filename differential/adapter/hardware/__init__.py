@@ -1,0 +1,1 @@
+"""Stand-ins for a GPU, a clock and a second rank."""

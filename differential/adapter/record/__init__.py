@@ -1,0 +1,1 @@
+"""Reading what SGLang did and holds, as plain data."""

@@ -1,0 +1,1 @@
+"""Stepping the cores beside the spec, and telling where they differ."""

@@ -1,0 +1,1 @@
+"""Making cases and mutants, and making a case smaller."""

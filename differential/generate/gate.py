@@ -1,0 +1,36 @@
+"""The gate's cases: a fixed number of generated ones, then those distilled from long campaigns."""
+
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+import msgspec
+
+from radixspec.differential.formats.case import Case
+
+from .generator import generate
+
+GENERATED = 640
+DISTILLED = Path(__file__).parents[1] / "data" / "distilled.jsonl"
+SEEDS_PER_RUN = 1 << 32  # so that runs with different seeds share no case
+
+
+def in_scope(case: Case, tiers: Sequence[str]) -> bool:
+    return case.config.tier in tiers and (tuple(tiers) != ("device",) or not case.config.hashes_pages)
+
+
+def generated(number: int, seed: int, tiers: tuple[str, ...]) -> Case:
+    return generate(seed * SEEDS_PER_RUN + number, tiers)
+
+
+@cache
+def gate_cases(seed: int, tiers: tuple[str, ...]) -> list[Case]:
+    distilled = msgspec.json.Decoder(Case).decode_lines(DISTILLED.read_bytes())
+    fixed = [case for case in distilled if in_scope(case, tiers)]
+    return [generated(number, seed, tiers) for number in range(GENERATED)] + fixed
+
+
+def numbered_case(number: int, seed: int, tiers: tuple[str, ...]) -> Case:
+    """The gate's cases, and beyond them more of their kind."""
+    gate = gate_cases(seed, tiers)
+    return gate[number] if number < len(gate) else generated(number, seed, tiers)

@@ -1,0 +1,52 @@
+"""Trees of extreme shapes, which small random cases never build."""
+
+from collections.abc import Callable
+from random import Random
+from typing import Any
+
+from msgspec import structs
+
+from radixspec.differential.formats import operations as ops
+from radixspec.differential.formats.case import Case, make_case
+from radixspec.differential.formats.config import MAX_POOL_TOKENS, Config
+
+from .generator import draw_config
+
+Shape = Callable[[int, int], list[ops.Op]]  # of the size and the page
+
+
+def _served(number: int, tokens: tuple[int, ...], chunk: int | None = None) -> list[ops.Op]:
+    prompt = ops.Prompt(f"r{number}", ops.Key(tokens), ends_at_prefill=True)
+    return [ops.Arrive(prompt), ops.Settle(), ops.Admit((prompt,), chunk)]
+
+
+def deep(size: int, page: int) -> list[ops.Op]:
+    """One prompt in chunks of a page: a chain of `size` nodes."""
+    return [*_served(0, (1,) * (size * page + 1), chunk=page), *[ops.Admit(chunk=page)] * size]
+
+
+def wide(size: int, page: int) -> list[ops.Op]:
+    """`size` children of one node."""
+    return [op for number in range(size) for op in _served(number, (1,) * page + (number + 2,) * (page + 1))]
+
+
+def long(size: int, page: int) -> list[ops.Op]:
+    """Two keys of `size` pages that part in the middle."""
+    half = (1,) * (size * page // 2)
+    return _served(0, half + half) + _served(1, half + (2,) * len(half))
+
+
+SHAPES: dict[str, Shape] = {"deep": deep, "wide": wide, "long": long}
+
+
+def extreme(rng: Random, shape: Shape, size: int, tiers: tuple[str, ...]) -> Case:
+    """The shape is built, pushed off the device, and asked for again."""
+    drawn = draw_config(rng, tiers)
+    pages = min(2 * size + 16, MAX_POOL_TOKENS // drawn.page)
+    roomy: dict[str, Any] = {"full_pages": pages, "swa_pages": pages, "states": min(size + 16, 4096), "host_ratio": 2.0}
+    roomy |= {"checkpoint_level": 3, "ranks": 1}
+    config = Config(**structs.asdict(drawn) | roomy)
+    building = shape(size, config.page)
+    first = next(op.prompt.key.tokens for op in building if isinstance(op, ops.Arrive))
+    leaving: list[ops.Op] = [ops.Settle(), ops.Evict(full=pages * config.page)]
+    return make_case(config, *building, *leaving, *_served(size + 1, (*first, 3)))

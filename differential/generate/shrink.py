@@ -1,0 +1,147 @@
+"""Makes a failing case smaller, for as long as it stays the same failure."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from msgspec import structs
+
+from radixspec.differential.formats import operations as ops
+from radixspec.differential.formats.case import Case, weight_of
+from radixspec.differential.formats.config import Config, Record
+
+# Given a case: the step at which it shows the failure, or None.
+Probe = Callable[[Case], int | None]
+MAX_ATTEMPTS = 600  # a count and not a time, so that the result is the same on every machine
+
+
+def shrink(case: Case, probe: Probe, attempts: int = MAX_ATTEMPTS) -> Case:
+    tried: set[Case] = set()
+    spent = 0
+
+    def improve(candidates: Callable[[Case], Iterator[Case]]) -> bool:
+        """Take each candidate that still fails, and go on from the same place in the list."""
+        nonlocal case, spent
+        position, improved = 0, False
+        options = list(candidates(case))
+        while position < len(options) and spent < attempts:
+            option = options[position]
+            step = None if option in tried else probe(option)
+            spent += 0 if option in tried else weight_of(option)
+            tried.add(option)
+            if step is None:
+                position += 1
+            else:
+                case, improved = structs.replace(option, ops=option.ops[: step + 1]), True
+                options = list(candidates(case))
+        return improved
+
+    improve(lambda same: iter([same]))
+    while True:
+        size = len(case.ops)
+        while size > 1:
+            size = (size + 1) // 2
+            improve(lambda longer, size=size: _without_operations(longer, size))  # type: ignore[misc]
+        if not any([improve(_simpler_configs), improve(_simpler_keys), improve(_simpler_operations)]):
+            return _renamed(case)
+
+
+def _without_operations(case: Case, size: int) -> Iterator[Case]:
+    for start in range(0, len(case.ops), size):
+        yield structs.replace(case, ops=case.ops[:start] + case.ops[start + size :])
+
+
+def _simpler_configs(case: Case) -> Iterator[Case]:
+    config, default = case.config, Config()
+    lower_tiers = ("write_policy", "storage", "buffer_only", "prefix_keys", "ranks", "host_only_states", "linker")
+    groups = [
+        lower_tiers,
+        lower_tiers[1:4],
+        ("window", "ring", "short_window"),
+        ("unified", "short_window"),
+        *((name,) for name in Config.__struct_fields__),
+    ]
+    changes: list[dict[str, Any]] = [{name: getattr(default, name) for name in group} for group in groups]
+    changes += [{name: getattr(config, name) // 2 for name in ("full_pages", "swa_pages")}] * (config.full_pages > 64)
+    changes += [{"page": config.page // 2 or 1}, {"window": config.window and max(config.window - 1, 1)}]
+    for change in changes:
+        try:
+            simpler = Config(**structs.asdict(config) | change)
+        except ValueError:
+            continue
+        if simpler != config:
+            yield structs.replace(case, config=simpler)
+
+
+def _rewritten(value: Any, rewrite: Callable[[str, Any], Any]) -> Any:
+    """A copy in which `rewrite` has seen every field, by name, at any depth."""
+    if isinstance(value, Record):
+        fields = structs.asdict(value).items()
+        return type(value)(**{name: rewrite(name, _rewritten(item, rewrite)) for name, item in fields})
+    return tuple(_rewritten(item, rewrite) for item in value) if isinstance(value, tuple) else value
+
+
+def _simpler_keys(case: Case) -> Iterator[Case]:
+    """Keys matter through what they share, so they are all changed alike."""
+    page = case.config.page
+
+    def everywhere(field: str, change: Callable[[Any], Any]) -> Case:
+        return structs.replace(
+            case, ops=_rewritten(case.ops, lambda name, item: change(item) if name == field else item)
+        )
+
+    candidates = [
+        everywhere("key", lambda key: ops.Key(key.tokens)),
+        everywhere("key", lambda key: structs.replace(key, tokens=key.tokens[::2])),
+        everywhere("key", lambda key: structs.replace(key, tokens=key.tokens[page:] or key.tokens)),
+        everywhere("key", lambda key: structs.replace(key, tokens=key.tokens[:-1] or key.tokens)),
+        everywhere("tokens", lambda tokens: tuple(min(token, 1) for token in tokens)),
+        everywhere("tokens", lambda tokens: tuple(min(token, 2) for token in tokens)),
+    ]
+    return (candidate for candidate in candidates if candidate != case)
+
+
+def _simpler_operations(case: Case) -> Iterator[Case]:
+    for index, op in enumerate(case.ops):
+        for simpler in _simpler(op, case.config.page):
+            yield structs.replace(case, ops=(*case.ops[:index], simpler, *case.ops[index + 1 :]))
+
+
+def _simpler(value: Any, page: int) -> Iterator[Any]:
+    if isinstance(value, Record):
+        for field in structs.fields(value):
+            item = getattr(value, field.name)
+            if not field.required and item != field.default:
+                yield structs.replace(value, **{field.name: field.default})
+            yield from (structs.replace(value, **{field.name: simpler}) for simpler in _simpler(item, page))
+    elif isinstance(value, tuple) and value and isinstance(value[0], int):
+        lengths = sorted({1, len(value) // 2, len(value) - page, len(value) - 1})
+        yield from (value[:length] for length in lengths if 0 < length < len(value))
+    elif isinstance(value, tuple):
+        for index, item in enumerate(value):
+            if len(value) > 1:
+                yield value[:index] + value[index + 1 :]
+            yield from ((*value[:index], simpler, *value[index + 1 :]) for simpler in _simpler(item, page))
+    elif isinstance(value, int) and value > 1:
+        yield from sorted({1, value // 2})
+
+
+def _renamed(case: Case) -> Case:
+    names: dict[str, str] = {}
+
+    def rename(field: str, item: Any) -> Any:
+        if field == "requests":
+            return tuple(rename("request", name) for name in item)
+        if field in ("request", "holder"):
+            letter = field[0]
+            return names.setdefault(letter + item, f"{letter}{sum(name[0] == letter for name in names) + 1}")
+        return item
+
+    prompts: dict[str, ops.Prompt] = {}
+
+    def as_first_given(field: str, item: Any) -> Any:
+        """Only a request's first prompt counts, so a later one that says otherwise would mislead."""
+        if field == "prompts":
+            return tuple(as_first_given("prompt", prompt) for prompt in item)
+        return prompts.setdefault(item.request, item) if field == "prompt" and item.key.tokens else item
+
+    return structs.replace(case, ops=_rewritten(_rewritten(case.ops, rename), as_first_given))

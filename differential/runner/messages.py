@@ -1,0 +1,109 @@
+"""What the command line and a target's server say to each other."""
+
+import sys
+from typing import Any
+
+import msgspec
+
+from radixspec.differential.compare.outcome import Outcome
+from radixspec.differential.formats.case import Case
+from radixspec.differential.formats.known import KnownFile
+
+
+class Crate(msgspec.Struct):
+    folder: str
+    maturin: str
+
+
+class Setup(msgspec.Struct):
+    sglang: str | None  # a folder that holds the package; None: the installed one
+    cores: tuple[str, ...]
+    device: str
+    tiers: tuple[str, ...]
+    jobs: int
+    known: KnownFile
+    python: str = sys.executable
+    override: str | None = None  # the user's additions to the adapter
+    crate: Crate | None = None
+    traced: tuple[str, ...] = ()  # files below the package
+
+
+class Ready(msgspec.Struct, tag=True):
+    version: str
+    location: str
+    torch: str
+    hardware: str
+    predates_spec: bool
+    rust_binary: str | None
+    core_methods: list[str]
+    unset_options: list[str]
+
+
+class Refused(msgspec.Struct, tag=True):
+    reason: str
+    see_log: bool = False
+
+
+class Run(msgspec.Struct, tag=True):
+    case: Case
+    explain: bool = False
+    record: bool = False  # each step's behaviour, and every point that the case reaches
+    spacing: int = 1  # the state is read after every so many operations
+
+
+class Trial(msgspec.Struct, tag=True):
+    """Plant a mutant in a process of its own, and run cases until one fails."""
+
+    file: str
+    index: int
+    cases: list[tuple[int, int]]  # each by its number in the gate's order, with the digest of its unmutated run
+    gate_size: int  # later cases only show whether behaviour changed
+    patience: int  # how many cases may show no change before the rest are spared
+    seed: int
+
+
+class Shrink(msgspec.Struct, tag=True):
+    case: Case
+    signature: str
+    cores: tuple[str, ...]
+    fatal: bool = False  # the failure kills its process, so each attempt needs one of its own
+
+
+class Invoke(msgspec.Struct, tag=True):
+    """Call a function of the adapter with JSON arguments, for work that is not a case."""
+
+    function: str  # "module:name", below radixspec.differential.adapter
+    arguments: dict[str, Any] = {}
+
+
+class Ran(msgspec.Struct, tag=True):
+    outcome: Outcome
+
+
+class Shrunk(msgspec.Struct, tag=True):
+    case: Case
+
+
+class Returned(msgspec.Struct, tag=True):
+    value: Any
+
+
+class Tried(msgspec.Struct, tag=True):
+    failed_in: int | None  # the first case that failed
+    changed_in: int | None  # the first whose behaviour was not the unmutated one
+    check: str = ""
+    cases: int = 0
+
+
+Task = Run | Shrink | Invoke | Trial
+Reply = Ran | Shrunk | Returned | Tried | Refused
+
+
+class Order(msgspec.Struct):
+    number: int
+    task: Task
+
+
+class Answer(msgspec.Struct):
+    number: int
+    reply: Reply

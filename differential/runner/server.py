@@ -1,0 +1,106 @@
+"""A target's server: it imports SGLang once, and forks the workers that run its tasks."""
+
+from __future__ import annotations
+
+import gc
+import os
+import runpy
+import shutil
+import sys
+import traceback
+from collections import deque
+from multiprocessing.connection import Connection, wait
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from radixspec.differential.errors import CannotCheck
+from radixspec.differential.formats.repository import OVERRIDE
+
+from . import tracing
+from .messages import Answer, Order, Ready, Refused, Setup
+
+if TYPE_CHECKING:
+    from .worker import Worker
+
+
+def main(descriptor: int) -> None:
+    # The descriptor is the server's own because the Rust core prints to standard output.
+    client = Connection(descriptor)
+    setup = msgspec.json.decode(client.recv_bytes(), type=Setup)
+    # The collector would slow the import by a third, and later walk, and so copy, all of SGLang in every worker.
+    gc.disable()
+    greeting = _greeting(setup)
+    gc.freeze()
+    gc.enable()
+    client.send_bytes(msgspec.json.encode(greeting))
+    try:
+        if isinstance(greeting, Ready):
+            _serve(client, setup)
+        else:
+            client.poll(None)  # the client may still read the log
+    finally:
+        shutil.rmtree(os.environ["TMPDIR"], ignore_errors=True)  # the client cannot, if it was killed
+        os.killpg(0, 9)  # this process leads a group of its own, so no worker outlives the client
+
+
+def load(setup: Setup) -> Ready:
+    if setup.sglang:
+        sys.path.insert(0, setup.sglang)
+    tracing.trace(setup.traced)
+    if setup.override:
+        runpy.run_path(setup.override)
+    from radixspec.differential.adapter import environment
+
+    return environment.prepare(setup)
+
+
+def spawned(setup: Setup, *arguments: Any) -> None:
+    """A worker that is not a fork must load SGLang as the server did, before anything else imports it."""
+    load(setup)
+    from .worker import serve
+
+    serve(setup, *arguments)
+
+
+def _greeting(setup: Setup) -> Ready | Refused:
+    try:
+        return load(setup)
+    except CannotCheck as error:
+        return Refused(str(error), error.see_log)
+    except Exception as error:
+        frame = next(f for f in reversed(traceback.extract_tb(error.__traceback__)) if not f.filename.startswith("<"))
+        if isinstance(error, ModuleNotFoundError) and error.name in ("sglang", "torch"):
+            return Refused(
+                f"{error.name} is not installed for {sys.executable}. Install SGLang there, "
+                "or run scripts/run in a radixspec checkout, which sets up an environment."
+            )
+        return Refused(
+            f"this SGLang cannot be loaded. {type(error).__name__}: {error}\n  at {frame.filename}:{frame.lineno}\n"
+            f"Mend the import or install what it lacks. If a name has moved, supply it in {OVERRIDE}."
+        )
+
+
+def _serve(client: Connection, setup: Setup) -> None:
+    from .worker import Worker
+
+    orders: deque[Order] = deque()
+    idle: list[Worker] = []
+    busy: dict[object, tuple[Worker, int]] = {}
+    while True:
+        while orders and len(busy) < setup.jobs:
+            order, worker = orders.popleft(), idle.pop() if idle else Worker(setup)
+            worker.send(order.task)
+            busy[worker.connection] = worker, order.number
+        for ready in wait([client, *(worker.connection for worker, _ in busy.values())]):
+            if ready is client:
+                try:
+                    orders.append(msgspec.json.decode(client.recv_bytes(), type=Order))
+                except (EOFError, ConnectionError):
+                    return
+                continue
+            worker, number = busy.pop(ready)
+            reply, alive = worker.receive()
+            if alive:
+                idle.append(worker)
+            client.send_bytes(msgspec.json.encode(Answer(number, reply)))

@@ -1,0 +1,203 @@
+"""A process that runs tasks. If SGLang hangs or crashes, it dies, and its parent reports where."""
+
+from __future__ import annotations
+
+import faulthandler
+import multiprocessing
+import re
+import signal
+import tempfile
+import time
+import traceback
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from radixspec.differential import adapter
+from radixspec.differential.adapter import environment
+from radixspec.differential.adapter.record import usage
+from radixspec.differential.compare.lockstep import Watch, run_case
+from radixspec.differential.compare.outcome import FATAL_CHECKS, Failure, Outcome
+from radixspec.differential.errors import CannotCheck
+from radixspec.differential.formats.case import MOST_OPERATIONS_SEEN_SINGLY, Case, spacing_for, weight_of
+from radixspec.differential.generate.gate import gate_cases, numbered_case
+from radixspec.differential.generate.mutants import live_functions, mutants_of, plant
+from radixspec.differential.generate.shrink import shrink
+from radixspec.invariants.violation import Violation
+
+from . import tracing
+from .messages import Invoke, Ran, Refused, Reply, Returned, Run, Setup, Shrink, Shrunk, Task, Trial, Tried
+from .server import spawned
+from .trials import try_mutant
+
+# A step takes milliseconds. The limit is on CPU time, so a busy machine does not look like a hang.
+STEP_CPU_SECONDS = 3.0
+STEP_CPU_SECONDS_APART = 0.5  # for a hang that is being shrunk, and for a mutant
+BLOCKED_FACTOR = 10  # of the CPU limit, for a step that waits and uses no CPU
+FATAL_SHRINK_ATTEMPTS = 60
+_ALARMS = (signal.SIGPROF, signal.SIGALRM)
+
+
+class Worker:
+    def __init__(self, setup: Setup, step_seconds: float = STEP_CPU_SECONDS) -> None:
+        # A CUDA context does not survive a fork.
+        context: Any = multiprocessing.get_context("fork" if setup.device == "cpu" else "spawn")
+        self.setup = setup
+        self.progress = context.RawArray("i", 3)  # the step, the index of its core, and in a trial its case
+        self.last_words = tempfile.NamedTemporaryFile(prefix="radixspec-stack-")  # noqa: SIM115
+        self.connection, theirs = context.Pipe()
+        arguments = (setup, theirs, self.progress, self.last_words.name, step_seconds)
+        self.process = context.Process(target=serve if setup.device == "cpu" else spawned, args=arguments)
+        self.process.start()
+        theirs.close()
+
+    def send(self, task: Task) -> None:
+        self.task = task
+        self.connection.send_bytes(msgspec.json.encode(task))
+
+    def receive(self) -> tuple[Reply, bool]:
+        """The reply, and whether this worker is still alive."""
+        try:
+            return msgspec.json.decode(self.connection.recv_bytes(), type=Reply), True
+        except (EOFError, ConnectionError):
+            self.process.join()
+            reply = self._obituary()
+            self.close()
+            return reply, False
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.join()
+        self.connection.close()
+        self.last_words.close()
+
+    def _obituary(self) -> Reply:
+        code = self.process.exitcode
+        cause = signal.Signals(-code).name if code < 0 else f"exit status {code}"
+        if isinstance(self.task, Shrink):
+            return Shrunk(self.task.case)
+        if isinstance(self.task, Invoke):
+            return Refused(f"SGLang died with {cause} in {self.task.function}.")
+        stack = Path(self.last_words.name).read_text(encoding="utf-8", errors="replace")
+        place = re.search(r'File ".*/sglang/(.*)", line (\d+) in (\w+)', stack)
+        details = (f"at {place[1]}:{place[2]}, in {place[3]}",) if place else ()
+        hang, crash = FATAL_CHECKS
+        if -code in _ALARMS:
+            violation = Violation(hang, "hang", "a legal call does not return", details)
+        else:
+            violation = Violation(crash, cause, f"a legal call kills the process with {cause}", details)
+        step, core, case = self.progress
+        if isinstance(self.task, Trial):
+            return Tried(case if case < self.task.gate_size else None, case, violation.check)
+        return Ran(Outcome([Failure(violation, step, self.setup.cores[core])], steps=step))
+
+
+class Performer:
+    """The worker's own side."""
+
+    def __init__(self, setup: Setup, progress: Any, step_seconds: float) -> None:
+        self.setup, self.progress, self.step_seconds = setup, progress, step_seconds
+        self.points_told: set[int] = set()
+
+    def perform(self, task: Task) -> Reply:
+        if isinstance(task, Run):
+            return Ran(self._reported(task))
+        if isinstance(task, Invoke):
+            module, name = task.function.split(":")
+            return Returned(getattr(import_module(f"{adapter.__name__}.{module}"), name)(**task.arguments))
+        if isinstance(task, Trial):
+            return self._trial(task)
+        if task.fatal:
+            return Shrunk(shrink(task.case, partial(_probe, self._run_apart, task), FATAL_SHRINK_ATTEMPTS))
+        return Shrunk(shrink(task.case, partial(_probe, self.run, task)))
+
+    def run(self, task: Run, cores: tuple[str, ...]) -> Outcome:
+        setup = self.setup
+        # Large trees take long to read, and CUDA compiles kernels on first use.
+        limit = self.step_seconds * weight_of(task.case) + 120 * (setup.device != "cpu")
+
+        def starting(step: int, core: str) -> None:
+            self.progress[:2] = step, setup.cores.index(core)
+            signal.setitimer(signal.ITIMER_PROF, limit)
+            signal.setitimer(signal.ITIMER_REAL, limit * BLOCKED_FACTOR)
+
+        watch = Watch(cores, setup.device, setup.known.findings, task.explain, task.record, task.spacing, starting)
+        try:
+            return run_case(task.case, watch)
+        finally:
+            signal.setitimer(signal.ITIMER_PROF, 0)
+            signal.setitimer(signal.ITIMER_REAL, 0)
+
+    def _reported(self, task: Run) -> Outcome:
+        begun = time.process_time()
+        tracing.reached.clear()
+        outcome = self.run(task, self.setup.cores)
+        if task.spacing > 1 and outcome.new and len(task.case.ops) <= MOST_OPERATIONS_SEEN_SINGLY:
+            outcome = self.run(msgspec.structs.replace(task, spacing=1), self.setup.cores)
+        outcome.seconds = time.process_time() - begun
+        outcome.points = tracing.reached - (set() if task.record else self.points_told)
+        self.points_told |= outcome.points
+        outcome.methods = set(usage.newly_called)
+        usage.newly_called.clear()
+        return outcome
+
+    def _apart(self, task: Task, cores: tuple[str, ...], step_seconds: float) -> Reply:
+        worker = Worker(msgspec.structs.replace(self.setup, cores=cores), step_seconds)
+        worker.send(task)
+        reply, alive = worker.receive()
+        if alive:
+            worker.close()
+        return reply
+
+    def _run_apart(self, task: Run, cores: tuple[str, ...]) -> Outcome:
+        reply = self._apart(task, cores, STEP_CPU_SECONDS_APART)
+        return reply.outcome if isinstance(reply, Ran) else Outcome()
+
+    def _trial(self, task: Trial) -> Reply:
+        """The fork is of a worker that has run cases, so no trial pays for SGLang's lazy imports."""
+        path = Path(environment.LOCATION, task.file)
+        if self.step_seconds > STEP_CPU_SECONDS_APART:
+            mutants_of(path), live_functions(path), gate_cases(task.seed, self.setup.tiers)
+            return self._apart(task, self.setup.cores, STEP_CPU_SECONDS_APART)
+        plant(path, task.index)
+
+        def run(number: int) -> Outcome:
+            self.progress[2] = number
+            return self.run(Run(numbered_case(number, task.seed, self.setup.tiers), record=True), self.setup.cores)
+
+        return try_mutant(task, run)
+
+
+def _probe(run: Callable[[Run, tuple[str, ...]], Outcome], task: Shrink, case: Case) -> int | None:
+    try:
+        failure = run(Run(case, spacing=spacing_for(case)), task.cores).find(task.signature)
+    except CannotCheck:
+        return None
+    return None if failure is None else failure.step
+
+
+def serve(setup: Setup, connection: Connection, progress: Any, last_words: str, step_seconds: float) -> None:
+    environment.quieten()
+    stack_file = Path(last_words).open("w")  # noqa: SIM115
+    faulthandler.enable(stack_file)
+    for alarm in _ALARMS:
+        signal.signal(alarm, signal.SIG_DFL)
+        faulthandler.register(alarm, stack_file, chain=True)
+    performer = Performer(setup, progress, step_seconds)
+    while True:
+        try:
+            task = msgspec.json.decode(connection.recv_bytes(), type=Task)
+        except EOFError:
+            return
+        try:
+            reply = performer.perform(task)
+        except CannotCheck as error:
+            reply = Refused(str(error))
+        except Exception:
+            reply = Refused(f"radixspec itself failed, which is a bug in it:\n{traceback.format_exc(limit=-4)}")
+        connection.send_bytes(msgspec.json.encode(reply))

@@ -1,0 +1,1 @@
+"""What a launch resolves to, and which layouts it builds."""

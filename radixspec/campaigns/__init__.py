@@ -1,0 +1,1 @@
+"""What the commands share: running cases and proofs on a target, and gathering findings."""
