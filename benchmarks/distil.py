@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from radixspec.commands.fuzz import STATE_FILE, State
+from radixspec.commands.fuzz import STATE_FILES, State
 from radixspec.differential.formats.case import Case
 from radixspec.differential.formats.config import TIERS
 from radixspec.differential.formats.known import load_known
@@ -22,13 +22,17 @@ SHRINK_ATTEMPTS = 40
 
 
 def main():
-    states = [msgspec.json.decode((Path(folder) / STATE_FILE).read_bytes(), type=State) for folder in sys.argv[1:]]
+    states = [
+        msgspec.json.decode(path.read_bytes(), type=State)
+        for folder in sys.argv[1:]
+        for path in Path(folder).glob(STATE_FILES)
+    ]
     earlier = msgspec.json.Decoder(Case).decode_lines(DISTILLED.read_bytes())
     candidates = earlier + [case for state in states for _, case in state.corpus]
     with started(Setup(None, ("python",), "cpu", TIERS, 2, load_known(), traced=CACHE_FILES)) as target:
 
         def reach(cases):
-            outcomes = (reply.outcome for _, reply in target.perform_all(Run(case, record=True) for case in cases))
+            outcomes = target.outcomes(Run(case, record=True) for case in cases)
             return [set() if each.new else each.points | each.situations.keys() for each in outcomes]
 
         covered = set().union(*reach(generated(number, 0, TIERS) for number in range(GENERATED)))

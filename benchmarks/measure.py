@@ -13,26 +13,34 @@ import tempfile
 import time
 from pathlib import Path
 from random import Random
+from unittest import mock
 
 import psutil
 from peer import statement_share
 
+from radixspec.campaigns.campaign import Campaign
 from radixspec.campaigns.changes import package_of
 from radixspec.differential.formats.case import load_case, make_case, save_case
 from radixspec.differential.formats.config import TIERS
-from radixspec.differential.formats.known import BUNDLED_CASES
+from radixspec.differential.formats.files import digest_of, write_whole
+from radixspec.differential.formats.known import BUNDLED_CASES, load_known
 from radixspec.differential.formats.operations import Flush
+from radixspec.differential.generate.gate import gate_cases
 from radixspec.differential.generate.generator import draw_operations
 from radixspec.differential.generate.mutants import mutants_of
-from radixspec.differential.runner.sources import locate
+from radixspec.differential.runner.messages import Run, Setup
+from radixspec.differential.runner.sources import installed
+from radixspec.differential.runner.target import started
 from radixspec.differential.runner.tracing import point
-from radixspec.reports.publishing import SHARD_REPORT, write_shard
+from radixspec.options import Options
+from radixspec.reports.report import SHARD_REPORT, Report
 
 HERE = Path(__file__).parent
 BUDGETS = (1, 10)  # CPU seconds for each mutant
 MUTANTS_FOR_THE_PEER = 100
 FUZZ_SECONDS = 40
-PACKAGE = package_of(locate(None, None))
+REPEATED_RUNS = 20
+PACKAGE = package_of(installed())
 
 
 def command(*words):
@@ -94,13 +102,6 @@ def shrinking(seed):
     from faults import FAULTS
     from scratch import switched_sglang
 
-    from radixspec.campaigns.campaign import Campaign
-    from radixspec.differential.formats.known import load_known
-    from radixspec.differential.generate.gate import gate_cases
-    from radixspec.differential.runner.messages import Setup
-    from radixspec.differential.runner.target import started
-    from radixspec.reports.report import Report
-
     copy, switch = switched_sglang(Path.cwd(), {name: fault.edits for name, fault in FAULTS.items()})
     findings = []
     with started(Setup(str(copy), ("python",), "cpu", TIERS, 1, load_known())) as target:
@@ -108,12 +109,30 @@ def shrinking(seed):
             switch.write_text(name)
             report = Report()
             cases = gate_cases(seed, tuple(fault.tiers.split(",")))
-            Campaign(target, report, Path("out"), lambda: None).run(cases, lambda report=report: bool(report.new))
+            Campaign(target, report, Options(fail_fast=True)).run(cases)
             findings += report.new
-    ops, seconds = zip(*((len(each.case.ops), each.shrink_seconds) for each in findings), strict=True)
+    ops, seconds = zip(*((each.ops, each.shrink_seconds) for each in findings), strict=True)
     print(f"planted faults found: {len(findings)} of {len(FAULTS)}")
     print(f"shrunk to: median {statistics.median(ops)} operations, most {max(ops)}")
     print(f"shrunk in: median {statistics.median(seconds):.1f} s, longest {max(seconds):.1f} s")
+
+
+def repeatable(seed):
+    """The gate's cases under different allocators, heap layouts, hash seeds and numbers of workers."""
+    cases, rng = gate_cases(0, TIERS), Random(seed)
+    digests = [set() for _ in cases]
+    for run in range(int(os.environ.get("RUNS", REPEATED_RUNS))):
+        # Each run's own variable shifts the stack and the heap's start, even where addresses are not randomised.
+        layout = {"PYTHONMALLOC": ("pymalloc", "malloc")[run % 2], "PADDING": "x" * rng.randrange(1 << 16)}
+        setup = Setup(None, ("python", "rust"), "cpu", TIERS, 1 + run % 3, load_known(), hash_seed=run)
+        order = rng.sample(range(len(cases)), len(cases))  # so that each case inherits another heap
+        with mock.patch.dict(os.environ, layout), started(setup) as target:
+            outcomes = target.outcomes(Run(cases[number], record=True) for number in order)
+            for number, outcome in zip(order, outcomes, strict=True):
+                failures = [(each.signature, each.step, each.core) for each in outcome.failures]
+                digests[number].add(digest_of([outcome.behaviour, failures, outcome.steps]))
+        varying = [number for number, own in enumerate(digests) if len(own) > 1]
+        print(f"after {run + 1} runs, {len(varying)} of {len(cases)} cases have varied: {varying}", flush=True)
 
 
 def speed(seed):
@@ -166,7 +185,9 @@ def _commands_to_time():
     shard = json.loads(Path("shard", SHARD_REPORT).read_text())
     for count in (25, 250):
         for index in range(1, count + 1):
-            write_shard(shard | {"shard": [index, count]}, Path(f"shards-{count}", str(index)))
+            write_whole(
+                Path(f"shards-{count}", str(index), SHARD_REPORT), json.dumps(shard | {"shard": [index, count]})
+            )
         yield f", {count} shards", "merge", f"shards-{count}"
     for depth in (3, 4):
         yield f", depth {depth}", "explore", "--depth", depth, "--jobs", 2
@@ -185,7 +206,7 @@ def campaign(seed):
         family = [psutil.Process(fuzz.pid), *psutil.Process(fuzz.pid).children(recursive=True)]
         sizes.append(sum(each.memory_full_info().pss for each in family) >> 20)
     report = json.loads(fuzz.communicate()[0])
-    points = set(json.loads(Path("out/campaign.state").read_text())["points"])
+    points = set(json.loads(next(Path("out").glob("*.state")).read_text())["points"])
     print(
         f"MiB every five minutes: {sizes}",
         report["summary"],
@@ -197,7 +218,9 @@ def campaign(seed):
     print(f"statements of the core and components reached: {statement_share(PACKAGE, points):.0%}")
 
 
-PARTS = {part.__name__: part for part in (kills, device, lower, shrinking, speed, shapes, commands, campaign)}
+PARTS = {
+    part.__name__: part for part in (kills, device, lower, shrinking, repeatable, speed, shapes, commands, campaign)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

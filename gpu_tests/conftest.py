@@ -13,6 +13,7 @@ from radixspec.differential.formats.files import write_whole
 from radixspec.differential.formats.known import load_known
 from radixspec.differential.runner.messages import Setup
 from radixspec.differential.runner.target import started
+from radixspec.options import Options
 from radixspec.reports.report import Report
 
 TARGETS = pytest.StashKey[list]()
@@ -25,11 +26,11 @@ class Bench:
         self.target, self.out, self.device = target, out, target.setup.device
 
     def run(self, *cases):
-        setup = self.target.setup
-        report = Report(cores=setup.cores, device=setup.device, about=self.target.about)
+        report = Report()
         if any(case.config.hashes_pages for case in cases):
             self.target.invoke("hashing:require_page_hashing")
-        Campaign(self.target, report, self.out, announce=lambda: None).run(cases, stop=lambda: bool(report.new))
+        options = Options(out=self.out, cores=self.target.setup.cores, device=self.device, fail_fast=True)
+        Campaign(self.target, report, options).run(cases)
         assert not report.errors, report.errors[0]
         return report
 
@@ -60,7 +61,7 @@ def bench(request, start):
             if "no CUDA device" in str(error) and not request.config.getoption("--require-cuda", False):
                 pytest.skip("torch sees no CUDA device")
             raise
-        line = f"{request.param}: {about.hardware}; sglang {about.version}, torch {about.torch}"
+        line = f"{request.param}: {about.hardware}; sglang {about.tree.version}, torch {about.torch}"
         request.config.stash.setdefault(TARGETS, []).append(f"{line}; cores {', '.join(target.setup.cores)}")
         report = request.config.getoption("--report", None)
         yield Bench(target, report.parent if report else Path("out"))

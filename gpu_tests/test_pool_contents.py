@@ -11,7 +11,6 @@ from radixspec.differential.formats.case import make_case
 from radixspec.differential.formats.config import Config
 from radixspec.differential.generate.generator import draw_operations, generate
 from radixspec.differential.runner.messages import Run
-from radixspec.reports.story import tell
 
 ROW_BYTES = 128  # the least that SGLang's own transfer kernels take
 POOLS = {
@@ -58,7 +57,7 @@ def round_trip(tokens, pool_tokens):
 
 
 def assert_clean(report):
-    assert not report.new, tell(report.new[0], report.version, str(report.new[0].path))
+    assert not report.new, report.new[0].story
     assert report.steps
 
 
@@ -80,7 +79,7 @@ def test_copies_keep_every_byte(bench, pool, route, policy):
     assert report.situations["load-back"]
 
     # The harness refuses a kernel of another backend, so it is enough that some ran.
-    assert bench.target.perform(Run(make_case(config, *trip))).outcome.kernels
+    assert bench.target.outcome(Run(make_case(config, *trip))).kernels
 
 
 @pytest.mark.parametrize("tier", ["device", "host", "storage"])
@@ -120,7 +119,6 @@ def test_fault_in_the_copy_path_is_caught(bench, start, name, tmp_path):
         report = type(bench)(faulty, tmp_path).run(make_case(config, *round_trip((1, 2, 3, 4), 64)))
 
     (finding,) = report.new
-    violation = finding.failure.violation
-    assert violation.check == "content"
-    assert all(part in violation.details[0] for part in ("position", " of [", "layer", "Full slot", "holds"))
-    assert finding.path.is_file()
+    assert finding.check == "content"
+    assert all(part in finding.details[0] for part in ("position", " of [", "layer", "Full slot", "holds"))
+    assert (tmp_path / finding.case).is_file()

@@ -1,94 +1,52 @@
-"""The command line. It never imports SGLang or torch."""
+"""The entry point. Status 1 means findings, so whatever goes wrong with radixspec itself must end in status 2."""
 
-from __future__ import annotations
-
-import json
-import shlex
+import os
 import signal
 import sys
-import time
-from argparse import Namespace
+import traceback
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from pkgutil import resolve_name
 
-from radixspec.differential.errors import CannotCheck
-
-from .options import CORES, parser
-from .reports import publishing, text
-from .reports.report import EXIT_STATUS, WHOLE, Report
-
-_MODULES = dict.fromkeys(("prove", "replay", "capacity"), "check")
-
-
-def _rerun(options: Namespace, case: Path) -> str:
-    words = ["radixspec", "replay", case]
-    given = {"--sglang": options.sglang, "--python": options.python, "--rust-crate": options.rust_crate}
-    given |= {
-        "--cores": options.cores != CORES and ",".join(options.cores),
-        "--device": options.device != "cpu" and "cuda",
-    }
-    if options.command == "diff":
-        words = ["radixspec", "diff", "--base", options.base, "--case", case]
-        given["--head"] = given.pop("--sglang")
-    words += [word for flag, value in given.items() if value for word in (flag, value)]
-    return shlex.join(map(str, words + [word for path in options.known for word in ("--known", path)]))
-
-
-def _write_pages(options: Namespace, report: Report) -> None:
-    pages = {finding.path.with_suffix(".html"): finding for finding in report.new}
-    if getattr(options, "case", None):
-        # One case that the user named gets a page only where they ask for it.
-        pages = {options.html: report.findings[0]} if getattr(options, "html", None) and report.findings else {}
-    for path, finding in pages.items():
-        from .reports.page import write_page
-
-        write_page(finding, report.version, _rerun(options, finding.path), path)
-        report.notes.append(f"{path} draws the trees, step by step")
-
-
-def _run(options: Namespace) -> tuple[publishing.Document, str]:
-    """The result as data, and as text."""
-    if options.command == "merge":
-        document = publishing.merged(publishing.read_shards(options.folders))
-        return document, text.render_merged(document)
-    report, begun = Report(shard=options.shard), time.monotonic()
-    try:
-        try:
-            name = options.command
-            resolve_name(f"radixspec.commands.{_MODULES.get(name, name)}:{name}")(options, report)
-        except KeyboardInterrupt:
-            report.interrupted = True
-            report.errors.append("interrupted before the end, so nothing has passed.")
-        _write_pages(options, report)
-    except CannotCheck as error:
-        report.errors.append(str(error))
-    report.seconds = time.monotonic() - begun
-    return text.told(report, options.command, lambda case: _rerun(options, case))
+_NO_VERDICT = 2
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    arguments = sys.argv[1:] if arguments is None else arguments
     # A cancelled CI job gets the same clean end as Ctrl-C.
     for stop in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(stop, signal.default_int_handler)
-    document, words = Report().as_json(), ""
+    if sys.stderr is None:
+        sys.stderr = Path(os.devnull).open("w")  # noqa: SIM115
+    if sys.stdout is None:
+        return _no_verdict("standard output is closed. Send it to a file, or to /dev/null.")
+    if not Path(__file__).with_name("models").is_dir():
+        return _no_verdict("this clone has no symbolic links. Clone with core.symlinks=true, or `pip install` it.")
     try:
-        options = parser().parse_args(arguments)
-        document, words = _run(options)
-        if options.shard is not WHOLE:
-            publishing.write_shard(document, options.out)
-        for path, write in ((options.junit, publishing.write_junit), (options.markdown, publishing.write_markdown)):
-            if path:
-                write(document, path)
-    except CannotCheck as error:
-        verdict = "fail" if document["verdict"] == "fail" else "error"
-        document |= {"verdict": verdict, "errors": [*document["errors"], str(error)]}
+        from .run import run  # here, so that a missing dependency is no finding either
 
-    with suppress(BrokenPipeError):  # as under `| head`
-        if output := json.dumps(document, indent=2) if "--json" in arguments else words:
-            print(output, flush=True)
-    for error_text in document["errors"][:3]:
-        print(f"radixspec: {error_text}", file=sys.stderr)
-    return EXIT_STATUS[document["verdict"]]
+        status, output, errors = run(sys.argv[1:] if arguments is None else arguments)
+    except KeyboardInterrupt:
+        return _no_verdict("interrupted before the end, so nothing has passed.")
+    except Exception:
+        return _no_verdict(f"radixspec itself failed:\n{traceback.format_exc(limit=-4)}")
+    try:
+        _write(sys.stdout.fileno(), output)
+    except BrokenPipeError:
+        pass  # as under `| head`, which has read all that it wants
+    except OSError as error:
+        return _no_verdict(f"cannot write to standard output: {error.strerror}.")
+    for cause in errors:
+        _no_verdict(cause)
+    return status
+
+
+def _write(descriptor: int, text: str) -> None:
+    """Past Python's own buffer, which would fail again at exit and change the status."""
+    with open(descriptor, "w", encoding="utf-8", errors="backslashreplace", closefd=False) as stream:
+        stream.write(text and f"{text}\n")
+
+
+def _no_verdict(cause: str) -> int:
+    with suppress(OSError):
+        _write(sys.stderr.fileno(), f"radixspec: {cause}")
+    return _NO_VERDICT

@@ -3,14 +3,21 @@
 pytest --pyargs radixspec.shards --radixspec-shards 16 --radixspec-fuzz "--budget 600" -d --tx socket=HOST:PORT
 """
 
+from __future__ import annotations
+
 import random
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import pytest
+
+if TYPE_CHECKING:
+    from xdist.dsession import DSession
+    from xdist.scheduler import Scheduling
+    from xdist.workermanage import WorkerController
 
 PROPERTY = "radixspec"
 MOST_RESTARTS = 2  # of one shard, so that a shard which kills its machine does not take them all
@@ -34,18 +41,20 @@ def pytest_configure(config: pytest.Config) -> None:
         config.pluginmanager.register(Gatherer(Path(config.option.radixspec_out)))
 
 
-def _takes_work(scheduler: Any) -> bool:
+def _takes_work(scheduler: Scheduling) -> bool:
     """xdist dismisses its workers as soon as it has handed out the last test."""
     return any(not node.shutting_down for node in scheduler.nodes)
 
 
-def _replace_or_go_on(distributor: Any, replace: Callable[[Any], None], node: Any) -> None:
+def _replace_or_go_on(
+    distributor: DSession, replace: Callable[[WorkerController], None], node: WorkerController
+) -> None:
     from execnet.gateway_bootstrap import HostNotFound
 
     try:
         replace(node)
     except (OSError, EOFError, HostNotFound):
-        if not _takes_work(distributor.sched):
+        if not (distributor.sched and _takes_work(distributor.sched)):
             distributor.triggershutdown()
 
 
@@ -55,41 +64,64 @@ class Gatherer:
     def __init__(self, out: Path) -> None:
         self.out = out
         self.folders: list[Path] = []
+        self.summary = ""
         self.restarts: Counter[str] = Counter()
 
     @pytest.hookimpl(optionalhook=True)
-    def pytest_configure_node(self, node: Any) -> None:
+    def pytest_configure_node(self, node: WorkerController) -> None:
         node.workerinput["radixspec_seed"] = node.config.option.radixspec_seed
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         """xdist reconnects to a gateway that died, and ends the whole run if that machine is gone."""
+        from .reports.report import SHARD_REPORT
+
+        # A shard that never comes back must be missing, and not be stood in for by an earlier run's.
+        for path in self.out.glob(f"shard-*/{SHARD_REPORT}"):
+            path.unlink()
         if distributor := session.config.pluginmanager.getplugin("dsession"):
             distributor._clone_node = partial(_replace_or_go_on, distributor, distributor._clone_node)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         from radixspec.differential.formats.files import write_whole
 
-        results: list[Any] = [value for name, value in report.user_properties if name == PROPERTY]
+        results = [
+            cast(tuple[int, dict[str, str]], value) for name, value in report.user_properties if name == PROPERTY
+        ]
         for shard, files in results if report.when == "call" else ():
             self.folders.append(self.out / f"shard-{int(shard)}")
             for name, text in files.items():
                 write_whole(self.folders[-1] / Path(name).name, text)
 
     @pytest.hookimpl(optionalhook=True)
-    def pytest_handlecrashitem(self, crashitem: str, report: Any, sched: Any) -> None:
+    def pytest_handlecrashitem(self, crashitem: str, report: pytest.TestReport, sched: Scheduling) -> None:
         self.restarts[crashitem] += 1
         if self.restarts[crashitem] <= MOST_RESTARTS and _takes_work(sched):
             sched.mark_test_pending(crashitem)
-            report.outcome = "rerun"
+            report.outcome = "rerun"  # type: ignore[assignment]
 
-    def pytest_report_teststatus(self, report: Any) -> tuple[str, str, str] | None:
-        return ("rerun", "R", "RERUN") if report.outcome == "rerun" else None
+    def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
+        return ("rerun", "R", "RERUN") if str(report.outcome) == "rerun" else None
 
-    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        from .reports.publishing import merged, read_shards
-        from .reports.text import render_merged
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        """Shards that each pass may still not add up to a run, as when two machines hold different trees."""
+        from radixspec.differential.errors import CannotCheck
 
-        if self.folders:
-            document = merged(read_shards(self.folders))
+        from .commands.merge import merge_into
+        from .reports.report import Report
+        from .reports.text import render
+
+        if not self.folders:
+            return
+        report = Report()
+        try:
+            merge_into(report, self.folders)
+        except CannotCheck as error:
+            report.add_error(str(error))
+        self.summary = "\n".join([render(report), *report.errors])
+        if report.verdict != "pass" and not session.exitstatus:
+            session.exitstatus = pytest.ExitCode.INTERRUPTED
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if self.summary:
             terminalreporter.section("radixspec")
-            terminalreporter.write_line("\n".join([render_merged(document), *document["errors"]]))
+            terminalreporter.write_line(self.summary)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from .commands.fuzz import STATE_FILE
+from .commands.fuzz import LOCK_FILE, STATE_FILES
 from .plugin import PROPERTY
 
 
@@ -29,7 +29,7 @@ def test_shard(
     def as_gathered(text: str) -> str:
         return text.replace(str(tmp_path), f"{given.radixspec_out}/shard-{shard}")
 
-    results = [path for path in tmp_path.iterdir() if STATE_FILE not in path.name]
+    results = [path for path in tmp_path.iterdir() if not path.match(STATE_FILES) and path.name != LOCK_FILE]
     if results:
         record_property(PROPERTY, (shard, {path.name: as_gathered(path.read_text("utf-8")) for path in results}))
     if done.returncode:

@@ -6,6 +6,7 @@ import json
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 from textwrap import indent
 from typing import NamedTuple
@@ -13,6 +14,8 @@ from typing import NamedTuple
 import radixspec as radixspec_package
 
 INSTALLED = Path(importlib.util.find_spec("sglang").submodule_search_locations[0])
+
+QUICK = ("--cores", "python", "--tiers", "device", "--jobs", "1")
 
 
 class Edit(NamedTuple):
@@ -44,7 +47,7 @@ def writable(copy, file):
 def scratch_sglang(folder, *edits):
     """Returns a folder for --sglang."""
     copy = folder / "scratch"
-    copy.mkdir()
+    copy.mkdir(parents=True)
     (copy / "sglang").symlink_to(INSTALLED)
     for edit in edits:
         path = writable(copy, edit.file)
@@ -78,6 +81,25 @@ def _edited(source, edit, condition=None):
     if condition:
         body = f"{margin}if {condition}:\n{indent(body, ' ')}{margin}else:\n{indent(original, ' ')}"
     return "".join(lines[: first.lineno - 1]) + body + "".join(lines[scope.end_lineno :])
+
+
+def git(folder, *arguments):
+    command = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.com", *arguments]
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip()
+
+
+def commit_all(folder):
+    git(folder, "init", "-q")
+    git(folder, "add", "--all")
+    git(folder, "commit", "--allow-empty", "-qm", "Change")
+    return git(folder, "rev-parse", "HEAD")
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 200
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
 
 
 def installed_cases():

@@ -14,6 +14,7 @@ from radixspec.differential.formats.known import BUNDLED_CASES
 from radixspec.differential.generate.generator import generate
 
 GOOD = {"format": 1, "config": {}, "ops": [{"op": "match", "key": {"tokens": [1]}}]}
+PROMPT = {"request": "r", "key": {"tokens": [1]}}
 
 
 def refusal(*arguments, cwd, **options):
@@ -38,6 +39,10 @@ def refusal(*arguments, cwd, **options):
         (json.dumps(GOOD | {"ops": [{"op": "explode"}]}), "explode"),
         (json.dumps(GOOD | {"ops": [{"op": "match", "key": {"tokens": [-1]}}]}), "ops[0].key.tokens[0]"),
         (json.dumps(GOOD | {"ops": [{"op": "poll"}] * 100_001}), "100000"),
+        (json.dumps(GOOD | {"ops": [{"op": "finish", "request": "\ud800"}]}), "surrogate"),
+        ("{" + "".join(f'"{n}": 0, ' for n in range(300_000)) + '"299999": 0}', "`299999` is given twice"),
+        (json.dumps(GOOD | {"ops": [{"op": "admit", "prompts": [PROMPT] * 60_000}]}), "60,000 prompts in one admit"),
+        (json.dumps(GOOD | {"ops": [{"op": "decode", "requests": ["r"] * 999, "tokens": [1] * 999}]}), "decoded"),
         (json.dumps(GOOD) + " " * (16 << 20), "larger than 16 MiB"),
     ],
     ids=lambda value: value[:24],
@@ -57,6 +62,10 @@ def test_bad_case(text, cause, tmp_path):
         ("check --jobs 0", "--jobs"),
         ("check --cases missing", "not a folder"),
         ("check --known missing.json", "cannot read"),
+        ("check --cases .", "holds no case"),
+        ("check --strike misspelt", "no known finding has the id `misspelt`"),
+        ("accept --mended misspelt", "no known finding has the id `misspelt`"),
+        ("check --out \udcff", "not UTF-8"),
         ("fuzz --budget nan", "--budget"),
     ],
 )

@@ -5,33 +5,33 @@ import shutil
 import socket
 import subprocess
 import sys
-import time
 from contextlib import ExitStack
 from pathlib import Path
 
 import execnet
 import psutil
 from faults import DOUBLE_FREE_AT_THE_FLOOR
-from scratch import Edit, new_findings, report_of, scratch_sglang
-
-QUICK = ["--cores", "python", "--tiers", "device", "--jobs", "1"]
+from scratch import QUICK, Edit, new_findings, report_of, scratch_sglang, wait_until, writable
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 200
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
+def states_in(folder):
+    return [json.loads(path.read_text()) for path in sorted(folder.glob("*.state"))]
 
 
-def test_killed_fuzz_resumes_with_its_findings(tmp_path):
+def test_killed_fuzz_resumes_with_its_findings_and_no_other_campaign_takes_its_place(tmp_path):
     options = ["fuzz", "--sglang", str(scratch_sglang(tmp_path, DOUBLE_FREE_AT_THE_FLOOR)), *QUICK]
-    state = tmp_path / "out" / "campaign.state"
+    out = tmp_path / "out"
     with subprocess.Popen([sys.executable, "-m", "radixspec", *options, "--seed", "5"], cwd=tmp_path) as fuzz:
-        wait_until(lambda: state.exists() and json.loads(state.read_text())["findings"])
+        wait_until(lambda: any(state["findings"] for state in states_in(out)))
         assert "another fuzz run" in report_of(*options, cwd=tmp_path, status=2)["errors"][0]
         fuzz.kill()
-    before = json.loads(state.read_text())
+    (before,) = states_in(out)
+
+    sound = report_of("fuzz", *QUICK, "--seed", 5, "--budget", 0.1, cwd=tmp_path, status=0)
+    assert not [note for note in sound["notes"] if "resumed" in note]
+    other_seed = report_of(*options, "--seed", 6, "--budget", 0.1, cwd=tmp_path, status=1)
+    assert before["findings"][0] in other_seed["findings"][0]["case"]
+    assert before in states_in(out)
 
     report = report_of(*options, "--budget", before["seconds"] + 1, cwd=tmp_path, status=1)
     assert report["seed"] == 5
@@ -40,19 +40,34 @@ def test_killed_fuzz_resumes_with_its_findings(tmp_path):
     assert set(before["findings"]) <= {Path(finding["case"]).name for finding in new_findings(report)}
 
 
-def test_shards_merge_and_a_missing_one_is_an_error(tmp_path):
-    shards = [
-        report_of(
-            "fuzz", *QUICK, "--seed", 1, "--budget", 1, "--shard", f"{n}/2", "--out", f"all/{n}", cwd=tmp_path, status=0
-        )
-        for n in (1, 2)
-    ]
-    corpora = [json.loads((tmp_path / f"all/{n}/campaign.state").read_text())["corpus"][0] for n in (1, 2)]
+def test_only_the_whole_and_current_shards_of_one_run_merge(tmp_path):
+    tree = scratch_sglang(tmp_path)
+
+    def shard(number, out):
+        return ["fuzz", "--sglang", str(tree), *QUICK, "--seed", "1", "--shard", f"{number}/2", "--out", out]
+
+    def refusal(*folders):
+        return report_of("merge", *folders, cwd=tmp_path, status=2)["errors"][0]
+
+    shards = [report_of(*shard(n, f"all/{n}"), "--budget", 1, cwd=tmp_path, status=0) for n in (1, 2)]
+    corpora = [states_in(tmp_path / f"all/{n}")[0]["corpus"][0] for n in (1, 2)]
     assert corpora[0] != corpora[1]
-    assert report_of("merge", "all", cwd=tmp_path, status=0)["steps"] == sum(shard["steps"] for shard in shards)
-    assert report_of("merge", "all/1", cwd=tmp_path, status=2)["errors"] == ["shard 2/2 is missing."]
-    shutil.copytree(tmp_path / "all" / "1", tmp_path / "all" / "again")
-    assert "twice" in report_of("merge", "all", cwd=tmp_path, status=2)["errors"][0]
+    merged = report_of("merge", "all", cwd=tmp_path, status=0)
+    assert merged["steps"] == sum(each["steps"] for each in shards)
+    assert merged["trees"]["head"]["folder"] == str(tree / "sglang")
+    assert refusal("all/1") == "shard 2/2 is missing."
+    shutil.copytree(tmp_path / "all" / "2", tmp_path / "again")
+    assert "twice" in refusal("all", "again")
+
+    writable(tree, "environ.py").write_text((tree / "sglang/srt/environ.py").read_text() + "\n# edited\n")
+    assert "stale" in refusal("all")
+    with subprocess.Popen([sys.executable, "-m", "radixspec", *shard(2, "again")], cwd=tmp_path) as fuzz:
+        wait_until(lambda: len(states_in(tmp_path / "again")) == 2)
+        assert not (tmp_path / "again" / "shard.report").exists()
+        fuzz.terminate()
+    assert fuzz.returncode == 2
+    assert "interrupted" in refusal("again")
+    assert "head trees differ" in refusal("all/1", "again")
 
 
 def test_campaign_outlives_a_gateway(tmp_path):

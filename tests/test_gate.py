@@ -1,14 +1,13 @@
 """check and fuzz on the real SGLang."""
 
 import json
-import re
 import signal
 import subprocess
 import sys
 
 import pytest
 from faults import DOUBLE_FREE_AT_THE_FLOOR
-from scratch import new_findings, report_of, scratch_sglang
+from scratch import new_findings, report_of, scratch_sglang, wait_until
 
 from radixspec.differential.formats.known import BUNDLED_CASES, load_known
 
@@ -31,6 +30,8 @@ def test_gate_passes_and_reaches_every_hard_situation(tmp_path):
     assert "dfs_weight_order" in report["unexercised"]["core methods"]
     assert "match_prefix" not in report["unexercised"]["core methods"]
     assert report["rust_binary"].startswith("bundled")
+    assert (report["sglang"], report["trees"]["head"]["commit"]) == ("1.0.1", None)
+    assert len(report["summary"].splitlines()) <= 6
 
 
 def test_one_cause_is_one_finding_whatever_the_number_of_jobs(tmp_path):
@@ -58,7 +59,7 @@ def test_interrupted_fuzz_keeps_its_findings_and_leaves_no_files(stop, tmp_path,
         cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
     ) as fuzz:  # fmt: skip
-        assert any(re.search(r" [1-9]\d* new findings", line) for line in fuzz.stderr)
+        wait_until(lambda: list(tmp_path.glob("out/*.html")))
         fuzz.send_signal(stop)
         report = json.load(fuzz.stdout)
 

@@ -2,6 +2,7 @@
 
 import re
 
+import msgspec
 import pytest
 from faults import CORE, DOUBLE_FREE_AT_THE_FLOOR, FAULTS
 from scratch import INSTALLED, Edit, new_findings, radixspec, report_of, scratch_sglang, switched_sglang, writable
@@ -14,6 +15,7 @@ from radixspec.differential.formats.operations import Admit, Decode, Finish, Key
 from radixspec.differential.generate.gate import gate_cases
 from radixspec.differential.runner.messages import Setup
 from radixspec.differential.runner.target import started
+from radixspec.options import Options
 from radixspec.reports.report import Report
 
 RUST_ADAPTER = "mem_cache/rust_tree_core/adapter.py"
@@ -39,12 +41,12 @@ def test_fault_is_found_and_shrunk(name, switched, tmp_path):
     switch.write_text(name)
     cases = [case for case in gate_cases(0, TIERS) if case.config.tier in fault.tiers.split(",")]
     cases = [case for case in cases if case.config.ranks > 1 or fault.checks != "rank-agreement"]
-    Campaign(target, report, tmp_path, announce=lambda: None).run(cases, stop=lambda: bool(report.new))
+    Campaign(target, report, Options(out=tmp_path)).run(cases, stop=lambda: bool(report.new))
 
     (finding,) = report.new
-    assert finding.failure.violation.check in fault.checks.split(), finding.failure
-    assert len(finding.case.ops) <= 16
-    assert finding.path.is_file()
+    assert finding.check in fault.checks.split(), finding.story
+    assert finding.ops <= 16
+    assert (tmp_path / finding.case).is_file()
 
 
 def test_double_free_at_the_floor_is_short_and_replays(tmp_path):
@@ -54,7 +56,7 @@ def test_double_free_at_the_floor_is_short_and_replays(tmp_path):
 
     again = radixspec("replay", finding["case"], "--sglang", tmp_path / "scratch", cwd=tmp_path)
     assert again.returncode == 1
-    story = again.stdout.split("\nKNOWN")[0].split("\nnote:")[0]
+    story = again.stdout.split("\n\nKNOWN")[0].split("\n\nFAIL")[0]
     assert finding["summary"] in story
     assert "<- here" in story
     assert len([line for line in story.splitlines() if line]) <= 10
@@ -84,8 +86,8 @@ def test_hangs_crashes_and_panics_are_findings_and_the_run_goes_on(tmp_path):
     ]
     report = Report()
     with started(Setup(str(copy), ("python", "rust"), "cpu", TIERS, 1, load_known())) as target:
-        Campaign(target, report, tmp_path, announce=lambda: None).run(cases)
-    findings = [finding.as_json() for finding in report.new]
+        Campaign(target, report, Options(out=tmp_path)).run(cases)
+    findings = [msgspec.to_builtins(finding) for finding in report.new]
     told = {finding["check"]: finding for finding in findings}
     assert "dec_swa_lock_only" in told["no-hang"]["details"][0]
     assert "SIGSEGV" in told["no-crash"]["summary"]

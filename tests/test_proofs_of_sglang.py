@@ -3,8 +3,10 @@
 All changes are planted in one scratch copy, and a file says which is on, so that SGLang is imported once.
 """
 
+from pathlib import Path
+
 import pytest
-from scratch import Edit, new_findings, scratch_sglang
+from scratch import Edit, scratch_sglang
 
 from radixspec.campaigns.campaign import Campaign
 from radixspec.campaigns.proofs import TOPICS, Proofs
@@ -15,6 +17,7 @@ from radixspec.differential.runner.messages import Setup
 from radixspec.differential.runner.target import started
 from radixspec.invariants.proofs import gates, insert_split, launches, stages, validators
 from radixspec.invariants.proofs.evidence import Scope
+from radixspec.options import Options
 from radixspec.reports.report import Report
 
 CORES = ("python", "rust")
@@ -116,7 +119,7 @@ def settle(tmp_path_factory):
             report = Report()
             topics = [topic for topic in TOPICS if module is None or topic.studies is module.studies]
             proofs = Proofs(Scope(CORES, TIERS, thorough=False), topics)
-            proofs.settle(Campaign(target, report, folder / "out", lambda: None), stop=lambda: False)
+            proofs.settle(Campaign(target, report, Options(out=folder / "out")), stop=lambda: False)
             return report
 
         yield run
@@ -143,12 +146,12 @@ def test_fault_fails_its_obligations_as_one_finding(name, settle):
     assert report.failures == 1
     if module in (validators, insert_split) or name.startswith("gate_always"):
         (witness,) = report.new
-        assert witness.path.is_file()
+        assert Path(witness.case).is_file()
 
 
 def test_new_input_of_the_gate_is_named(settle):
-    (finding,) = new_findings(settle("gate_reads_a_new_flag", gates).as_json())
-    assert "memory.enable_lmcache" in finding["summary"]
+    (finding,) = settle("gate_reads_a_new_flag", gates).new
+    assert "memory.enable_lmcache" in finding.summary
 
 
 def test_unliftable_code_is_enumerated_and_the_report_says_so(settle):

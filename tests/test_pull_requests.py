@@ -1,15 +1,23 @@
 """A good change can merge, a bad one cannot, and base stays green meanwhile."""
 
 import json
-import subprocess
 
 from faults import CACHE, CORE, DOUBLE_FREE_AT_THE_FLOOR
-from scratch import INSTALLED, Edit, installed_cases, new_findings, radixspec, report_of, scratch_sglang, writable
+from scratch import (
+    INSTALLED,
+    QUICK,
+    Edit,
+    commit_all,
+    installed_cases,
+    radixspec,
+    report_of,
+    scratch_sglang,
+    writable,
+)
 
 from radixspec.campaigns.changes import changed_statements
 from radixspec.differential.runner.sources import locate
 
-QUICK = ("--cores", "python", "--tiers", "device", "--jobs", 1)
 A_SHARE = (*QUICK, "--shard", "2/8")
 BASE = INSTALLED.parent
 NEWEST_FIRST = Edit("mem_cache/evict_policy.py", "FIFOStrategy.get_priority", "", "return -node.creation_time")
@@ -26,18 +34,6 @@ rank.eviction_amounts = lambda params: {
     "full": params.num_tokens, "swa": params.window_num_tokens.get("swa", 0), "mamba": params.state_count
 }
 """
-
-
-def test_intended_eviction_order_is_accepted_with_one_command(tmp_path):
-    head = scratch_sglang(tmp_path, NEWEST_FIRST)
-    before = report_of("check", "--sglang", head, *A_SHARE, cwd=tmp_path, status=1)
-    assert {finding["kind"] for finding in new_findings(before)} == {"spec"}
-
-    report_of("accept", "--sglang", head, *QUICK, "--reason", "newest first", cwd=tmp_path, status=0)
-    entries = json.loads((head / ".radixspec" / "accepted.json").read_text())["findings"]
-    assert entries[0]["reason"] == "newest first"
-    assert entries[0]["config"]["policy"] == "fifo"
-    report_of("check", "--sglang", head, *A_SHARE, "--base", BASE, cwd=tmp_path, status=0)
 
 
 def test_contract_finding_cannot_be_accepted(tmp_path):
@@ -72,7 +68,6 @@ def test_renamed_field_is_named_and_mended_by_an_override(tmp_path):
 
 
 def test_finding_that_base_has_does_not_fail_and_unexecuted_lines_are_listed(tmp_path):
-    (tmp_path / "old").mkdir()
     base = scratch_sglang(tmp_path / "old", DOUBLE_FREE_AT_THE_FLOOR)
     unused = Edit(CORE, "match_prefix", "", "rare = self.page_size > 99\nif rare:\n    rare = False")
     head = scratch_sglang(tmp_path, DOUBLE_FREE_AT_THE_FLOOR, unused)
@@ -115,10 +110,9 @@ def test_base_may_be_a_git_revision(tmp_path, monkeypatch):
     monkeypatch.setenv("RADIXSPEC_CACHE", str(tmp_path / "cache"))
     file = tmp_path / "checkout" / "python" / "sglang" / "srt" / "mem_cache" / "tree.py"
     file.parent.mkdir(parents=True)
+    (file.parents[2] / "__init__.py").touch()
     file.write_text("def size():\n    total = 1\n    return total\n")
-    git = ["git", "-C", tmp_path / "checkout", "-c", "user.name=test", "-c", "user.email=test@example.com"]
-    for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "Start"]):
-        subprocess.run(git + command, check=True)
+    commit_all(tmp_path / "checkout")
     file.write_text("def size():\n    # why\n    total = 1\n    return (\n        total + 1\n    )\n")
 
     head = locate(str(tmp_path / "checkout"), None)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import logging
 import platform
+import sys
 import warnings
+from functools import lru_cache
 from pathlib import Path
 
 import sglang
@@ -13,6 +15,8 @@ import torch
 from radixspec.differential.errors import CannotCheck, NotOffered
 from radixspec.differential.formats.config import Config
 from radixspec.differential.runner.messages import Ready, Setup
+from radixspec.differential.runner.trees import describe
+from radixspec.invariants.violation import Kind
 
 from . import PREDATES_SPEC, exceptions, rust
 from .record import usage
@@ -28,8 +32,25 @@ def quieten() -> None:
     torch.set_num_threads(1)
 
 
+def require_one_tree() -> None:
+    """An editable install's finder supplies a module that the tree under test lacks, from a tree of its own."""
+    _require_one_tree(len(sys.modules))
+
+
+@lru_cache(maxsize=1)
+def _require_one_tree(loaded: int) -> None:
+    """It looks again whenever the number of modules has changed."""
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__file__", None) if name.startswith("sglang.") else None
+        # The Rust core's library may be built elsewhere.
+        if file and file.endswith(".py") and not Path(file).is_relative_to(LOCATION):
+            raise CannotCheck(f"{name} was imported from {file}, which is outside {LOCATION}. Uninstall that SGLang.")
+
+
 def prepare(setup: Setup) -> Ready:
     quieten()
+    if setup.sglang and Path(setup.sglang, "sglang") != LOCATION:
+        raise CannotCheck(f"sglang was imported from {LOCATION}, not from {setup.sglang}. Uninstall that SGLang.")
     hardware = platform.processor() or platform.machine()
     if setup.device == "cuda":
         if not torch.cuda.is_available():
@@ -41,8 +62,12 @@ def prepare(setup: Setup) -> Ready:
         from .hashing import require_page_hashing
 
         require_page_hashing()
-    versions = sglang.__version__, str(LOCATION), str(torch.__version__), hardware
-    return Ready(*versions, PREDATES_SPEC, rust_binary, usage.watch_core_methods(setup.cores), usage.unset_options())
+    require_one_tree()
+    kinds: list[Kind] = ["contract", "parity"] if len(setup.cores) > 1 else ["contract"]
+    if not PREDATES_SPEC:
+        kinds.append("spec")
+    unused = usage.watch_core_methods(setup.cores), usage.unset_options()
+    return Ready(describe(LOCATION, setup.commit), str(torch.__version__), hardware, kinds, rust_binary, *unused)
 
 
 def _warm_up(setup: Setup) -> None:

@@ -1,7 +1,6 @@
 """What came of running a case, in a form that crosses process boundaries."""
 
 import zlib
-from typing import Any
 
 from msgspec import Struct, field
 
@@ -12,6 +11,7 @@ from .frames import Frame
 
 FATAL_CHECKS = ("no-hang", "no-crash")
 SANITY_CHECK = "sanity-check"  # SGLang's own, which has been wrong before, so the other checks go on past it
+ACCEPTED_CHECK = "accepted-behaviour"  # a case no longer does what it did when it was accepted
 _SEVERITY = ("contract", SANITY_CHECK, "parity", "spec", "change")
 
 
@@ -45,12 +45,16 @@ class Outcome(Struct):
     methods: set[str] = field(default_factory=set)  # the core's, when this worker first sees them called
     points: set[int] = field(default_factory=set)  # of the traced files
     behaviour: dict[str, list[Digests]] = field(default_factory=dict)  # by core, then by step
-    ending: list[Any] = field(default_factory=list)  # when recorded: the last state, and how it drains
+    ending: list[int] = field(default_factory=list)  # when recorded: the last state, and how it drains
     frames: list[Frame] = field(default_factory=list)  # one per step, when a story was asked for
 
     @property
     def new(self) -> list[Failure]:
         return [failure for failure in self.failures if not failure.known]
+
+    @property
+    def died(self) -> bool:
+        return any(failure.violation.check in FATAL_CHECKS for failure in self.failures)
 
     def worst(self) -> Failure | None:
         return min(self.new, key=severity, default=None)

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from os.path import normpath
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from msgspec import structs
 
@@ -12,9 +12,9 @@ from radixspec.invariants.proofs.evidence import Counterexample
 from radixspec.invariants.violation import Kind, Violation
 
 from .config import Config, Record
-from .files import read_versioned
+from .files import digest_of, read_text_only, repeated
 
-FORMAT: Literal[1] = 1
+FORMAT: Literal[2] = 2
 BUNDLED = Path(__file__).parents[1] / "data" / "known-findings.json"
 BUNDLED_CASES = Path(__file__).parents[1] / "cases"
 
@@ -28,7 +28,7 @@ class Known(Record, frozen=True):
     kind: Kind
     check: str
     fields: tuple[str, ...]
-    config: dict[str, Any] = {}  # noqa: RUF012
+    config: dict[str, object] = {}  # noqa: RUF012
     situations: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
@@ -52,8 +52,9 @@ class KnownRefutation(Record, frozen=True):
     kind: Kind
     check: str  # the obligation
     field: str
-    inputs: dict[str, tuple[Any, ...]]  # the values that each of these inputs may have
+    inputs: dict[str, tuple[object, ...]] = {}  # the values that each of these inputs may have  # noqa: RUF012
     case: str | None = None  # relative to the file
+    snapshot: dict[str, str] = {}  # in accepted.json: a digest of each result, by that of its inputs  # noqa: RUF012
 
     def covers(self, obligation: str, found: Counterexample) -> bool:
         return (found.kind, obligation, found.field) == (self.kind, self.check, self.field) and all(
@@ -61,36 +62,58 @@ class KnownRefutation(Record, frozen=True):
         )
 
 
+def snapshot_of(found: Counterexample) -> tuple[str, str]:
+    return digest_of(repr(found.inputs)), digest_of([found.details, found.code])
+
+
+class Recorded(Record, frozen=True):
+    """What one case did when its differences from the spec were accepted."""
+
+    accepted: dict[str, str]  # the entry's id, by the signature of the difference
+    behaviour: dict[str, list[str]]  # by core; several if another core's crash can cut the case short
+
+
 class KnownFile(Record, frozen=True):
-    format: Literal[1]
+    format: Literal[1, 2]
     findings: tuple[Known, ...] = ()
     obligations: tuple[KnownRefutation, ...] = ()
+    # Only accepted.json has the rest.
+    mended: tuple[str, ...] = ()  # known findings that this checkout must not show
+    recorded_by: str = ""  # a digest of radixspec's source
+    snapshot: dict[str, Recorded] = {}  # by the case's digest  # noqa: RUF012
 
     def __post_init__(self) -> None:
-        names = [entry.id for entry in self.entries]
-        if len(set(names)) < len(names):
-            raise ValueError(f"the id `{max(names, key=names.count)}` is used twice")
+        if name := repeated(entry.id for entry in self.entries):
+            raise ValueError(f"the id `{name}` is used twice")
+        if not all(entry.id for entry in self.entries):
+            raise ValueError("an id is empty")
+        if lost := {it for each in self.snapshot.values() for it in each.accepted.values()} - self.ids:
+            raise ValueError(f"its snapshot refers to the entry `{min(lost)}`, which it lacks")
 
     @property
     def entries(self) -> list[Known | KnownRefutation]:
         return [*self.findings, *self.obligations]
 
+    @property
+    def ids(self) -> set[str]:
+        return {entry.id for entry in self.entries}
+
+    def without(self, ids: Collection[str]) -> "KnownFile":
+        findings = tuple(entry for entry in self.findings if entry.id not in ids)
+        obligations = tuple(entry for entry in self.obligations if entry.id not in ids)
+        return structs.replace(self, findings=findings, obligations=obligations)
+
 
 def read_known(path: Path) -> KnownFile:
-    return read_versioned(path, KnownFile, "known-findings file", FORMAT)
+    return read_text_only(path, KnownFile, "known-findings file", FORMAT)
 
 
-def load_known(*extra: Path, accepted: Path | None = None) -> KnownFile:
+def load_known(*extra: Path) -> KnownFile:
     """The bundled entries and those of the files given, with the paths of their cases resolved."""
     findings: list[Known] = []
     obligations: list[KnownRefutation] = []
-    for path in dict.fromkeys((BUNDLED, *extra, *([accepted] if accepted and accepted.exists() else []))):
+    for path in dict.fromkeys((BUNDLED, *extra)):
         file = read_known(path)
-        if path == accepted and (entry := next((each for each in file.entries if each.kind != "spec"), None)):
-            raise CannotCheck(
-                f"{path} accepts the {entry.kind} finding `{entry.id}`, and only spec findings can be accepted. "
-                "Remove the entry, and fix the change."
-            )
         findings += [structs.replace(entry, case=normpath(path.parent / entry.case)) for entry in file.findings]
         obligations += [
             structs.replace(it, case=it.case and normpath(path.parent / it.case)) for it in file.obligations

@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 
 from radixspec.differential.formats.case import Case
+from radixspec.differential.formats.config import TIERS
 
 from .generator import generate
 
@@ -24,13 +25,22 @@ def generated(number: int, seed: int, tiers: tuple[str, ...]) -> Case:
 
 
 @cache
+def generated_cases(seed: int, tiers: tuple[str, ...]) -> list[Case]:
+    """Fewer tiers only leave cases out, so what was accepted for all tiers holds for some."""
+    cases = (generated(number, seed, TIERS) for number in range(GENERATED))
+    return [case for case in cases if in_scope(case, tiers)]
+
+
+def distilled_cases(tiers: tuple[str, ...]) -> list[Case]:
+    return [case for case in msgspec.json.Decoder(Case).decode_lines(DISTILLED.read_bytes()) if in_scope(case, tiers)]
+
+
+@cache
 def gate_cases(seed: int, tiers: tuple[str, ...]) -> list[Case]:
-    distilled = msgspec.json.Decoder(Case).decode_lines(DISTILLED.read_bytes())
-    fixed = [case for case in distilled if in_scope(case, tiers)]
-    return [generated(number, seed, tiers) for number in range(GENERATED)] + fixed
+    return generated_cases(seed, tiers) + distilled_cases(tiers)
 
 
 def numbered_case(number: int, seed: int, tiers: tuple[str, ...]) -> Case:
     """The gate's cases, and beyond them more of their kind."""
     gate = gate_cases(seed, tiers)
-    return gate[number] if number < len(gate) else generated(number, seed, tiers)
+    return gate[number] if number < len(gate) else generated(GENERATED + number, seed, tiers)

@@ -8,6 +8,9 @@ import msgspec
 from radixspec.differential.compare.outcome import Outcome
 from radixspec.differential.formats.case import Case
 from radixspec.differential.formats.known import KnownFile
+from radixspec.invariants.violation import Kind
+
+from .trees import Tree
 
 
 class Crate(msgspec.Struct):
@@ -26,17 +29,22 @@ class Setup(msgspec.Struct):
     override: str | None = None  # the user's additions to the adapter
     crate: Crate | None = None
     traced: tuple[str, ...] = ()  # files below the package
+    commit: str | None = None  # that the folder was exported from
+    hash_seed: int = 0
 
 
 class Ready(msgspec.Struct, tag=True):
-    version: str
-    location: str
+    tree: Tree
     torch: str
     hardware: str
-    predates_spec: bool
+    kinds: list[Kind]  # of finding that it can have: parity needs two cores, and spec an SGLang that the spec describes
     rust_binary: str | None
     core_methods: list[str]
     unset_options: list[str]
+
+    @property
+    def predates_spec(self) -> bool:
+        return "spec" not in self.kinds
 
 
 class Refused(msgspec.Struct, tag=True):
@@ -49,6 +57,8 @@ class Run(msgspec.Struct, tag=True):
     explain: bool = False
     record: bool = False  # each step's behaviour, and every point that the case reaches
     spacing: int = 1  # the state is read after every so many operations
+    layout: int = 0  # if set, it runs in a new worker, whose heap is shuffled with this seed
+    cores: tuple[str, ...] = ()  # if not all the target's
 
 
 class Trial(msgspec.Struct, tag=True):
@@ -57,9 +67,11 @@ class Trial(msgspec.Struct, tag=True):
     file: str
     index: int
     cases: list[tuple[int, int]]  # each by its number in the gate's order, with the digest of its unmutated run
+    accepted: set[int]  # those in a snapshot, where any change fails
     gate_size: int  # later cases only show whether behaviour changed
     patience: int  # how many cases may show no change before the rest are spared
     seed: int
+    forked: bool = False
 
 
 class Shrink(msgspec.Struct, tag=True):
@@ -73,7 +85,7 @@ class Invoke(msgspec.Struct, tag=True):
     """Call a function of the adapter with JSON arguments, for work that is not a case."""
 
     function: str  # "module:name", below radixspec.differential.adapter
-    arguments: dict[str, Any] = {}
+    arguments: dict[str, object] = {}
 
 
 class Ran(msgspec.Struct, tag=True):
@@ -85,7 +97,7 @@ class Shrunk(msgspec.Struct, tag=True):
 
 
 class Returned(msgspec.Struct, tag=True):
-    value: Any
+    value: Any  # what a probe saw of SGLang
 
 
 class Tried(msgspec.Struct, tag=True):

@@ -10,7 +10,7 @@ import sys
 import traceback
 from collections import deque
 from multiprocessing.connection import Connection, wait
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -18,10 +18,10 @@ from radixspec.differential.errors import CannotCheck
 from radixspec.differential.formats.repository import OVERRIDE
 
 from . import tracing
-from .messages import Answer, Order, Ready, Refused, Setup
+from .messages import Answer, Order, Ready, Refused, Run, Setup
 
 if TYPE_CHECKING:
-    from .worker import Worker
+    from .worker import Progress, Worker
 
 
 def main(descriptor: int) -> None:
@@ -45,6 +45,8 @@ def main(descriptor: int) -> None:
 
 
 def load(setup: Setup) -> Ready:
+    if not __debug__:
+        raise CannotCheck(f"{setup.python} runs with -O, which strips SGLang's assertions. Use one that does not.")
     if setup.sglang:
         sys.path.insert(0, setup.sglang)
     tracing.trace(setup.traced)
@@ -55,12 +57,12 @@ def load(setup: Setup) -> Ready:
     return environment.prepare(setup)
 
 
-def spawned(setup: Setup, *arguments: Any) -> None:
+def spawned(setup: Setup, connection: Connection, progress: Progress, last_words: str, step_seconds: float) -> None:
     """A worker that is not a fork must load SGLang as the server did, before anything else imports it."""
     load(setup)
     from .worker import serve
 
-    serve(setup, *arguments)
+    serve(setup, connection, progress, last_words, step_seconds)
 
 
 def _greeting(setup: Setup) -> Ready | Refused:
@@ -70,6 +72,8 @@ def _greeting(setup: Setup) -> Ready | Refused:
         return Refused(str(error), error.see_log)
     except Exception as error:
         frame = next(f for f in reversed(traceback.extract_tb(error.__traceback__)) if not f.filename.startswith("<"))
+        if isinstance(error, MemoryError):
+            return Refused("the machine has too little memory to import SGLang. Free some, or raise the ulimit.")
         if isinstance(error, ModuleNotFoundError) and error.name in ("sglang", "torch"):
             return Refused(
                 f"{error.name} is not installed for {sys.executable}. Install SGLang there, "
@@ -81,17 +85,22 @@ def _greeting(setup: Setup) -> Ready | Refused:
         )
 
 
+def _needs_new_worker(order: Order) -> bool:
+    return isinstance(order.task, Run) and bool(order.task.layout)
+
+
 def _serve(client: Connection, setup: Setup) -> None:
     from .worker import Worker
 
     orders: deque[Order] = deque()
     idle: list[Worker] = []
-    busy: dict[object, tuple[Worker, int]] = {}
+    busy: dict[object, tuple[Worker, Order]] = {}
     while True:
         while orders and len(busy) < setup.jobs:
-            order, worker = orders.popleft(), idle.pop() if idle else Worker(setup)
+            order = orders.popleft()
+            worker = idle.pop() if idle and not _needs_new_worker(order) else Worker(setup)
             worker.send(order.task)
-            busy[worker.connection] = worker, order.number
+            busy[worker.connection] = worker, order
         for ready in wait([client, *(worker.connection for worker, _ in busy.values())]):
             if ready is client:
                 try:
@@ -99,8 +108,10 @@ def _serve(client: Connection, setup: Setup) -> None:
                 except (EOFError, ConnectionError):
                     return
                 continue
-            worker, number = busy.pop(ready)
+            worker, order = busy.pop(ready)
             reply, alive = worker.receive()
-            if alive:
+            if alive and _needs_new_worker(order):
+                worker.close()
+            elif alive:
                 idle.append(worker)
-            client.send_bytes(msgspec.json.encode(Answer(number, reply)))
+            client.send_bytes(msgspec.json.encode(Answer(order.number, reply)))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from radixspec.differential.compare.outcome import Outcome
+from radixspec.differential.compare.outcome import ACCEPTED_CHECK, Outcome
 from radixspec.differential.errors import CannotCheck
 
 from .messages import Trial, Tried
@@ -19,9 +19,14 @@ def try_mutant(trial: Trial, run: Callable[[int], Outcome]) -> Tried:
             outcome = run(number)
         except CannotCheck:
             outcome = Outcome()  # exit status 2 stops a merge too, but it is not counted as a catch
-        if outcome.digest() != unmutated and (tried.changed_in is None or number < tried.changed_in):
+        changed = outcome.digest() != unmutated
+        if changed and (tried.changed_in is None or number < tried.changed_in):
             tried.changed_in = number
-        if (failure := outcome.worst()) and number < trial.gate_size:
+        failure = outcome.worst()
+        if number in trial.accepted:
+            if changed and (failure or outcome.behaviour):
+                tried.failed_in, tried.check = number, failure.violation.check if failure else ACCEPTED_CHECK
+        elif failure and number < trial.gate_size:
             tried.failed_in, tried.check = number, failure.violation.check
         return tried.failed_in is not None
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import faulthandler
 import multiprocessing
+import os
 import re
 import signal
 import tempfile
@@ -14,7 +16,8 @@ from functools import partial
 from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from random import Random
+from typing import TypeAlias
 
 import msgspec
 
@@ -23,7 +26,7 @@ from radixspec.differential.adapter import environment
 from radixspec.differential.adapter.record import usage
 from radixspec.differential.compare.lockstep import Watch, run_case
 from radixspec.differential.compare.outcome import FATAL_CHECKS, Failure, Outcome
-from radixspec.differential.errors import CannotCheck
+from radixspec.differential.errors import CannotCheck, cause_of_death
 from radixspec.differential.formats.case import MOST_OPERATIONS_SEEN_SINGLY, Case, spacing_for, weight_of
 from radixspec.differential.generate.gate import gate_cases, numbered_case
 from radixspec.differential.generate.mutants import live_functions, mutants_of, plant
@@ -33,22 +36,31 @@ from radixspec.invariants.violation import Violation
 from . import tracing
 from .messages import Invoke, Ran, Refused, Reply, Returned, Run, Setup, Shrink, Shrunk, Task, Trial, Tried
 from .server import spawned
+from .target import LOG
 from .trials import try_mutant
 
 # A step takes milliseconds. The limit is on CPU time, so a busy machine does not look like a hang.
 STEP_CPU_SECONDS = 3.0
-STEP_CPU_SECONDS_APART = 0.5  # for a hang that is being shrunk, and for a mutant
+STEP_CPU_SECONDS_APART = 0.5  # for a hang that is being shrunk
 BLOCKED_FACTOR = 10  # of the CPU limit, for a step that waits and uses no CPU
 FATAL_SHRINK_ATTEMPTS = 60
+PADDING = 20_000  # objects, which move the addresses of later ones
 _ALARMS = (signal.SIGPROF, signal.SIGALRM)
+_NATIVE_OUT_OF_MEMORY = re.compile(rb"memory allocation of \d+ bytes failed|std::bad_alloc|[Cc]annot allocate memory")
+Progress: TypeAlias = "ctypes.Array[ctypes.c_int]"  # the step, the index of its core, and in a trial its case
+
+
+def _log() -> Path:
+    """Where Rust and C++ say why they abort."""
+    return Path(os.environ["TMPDIR"], LOG)
 
 
 class Worker:
     def __init__(self, setup: Setup, step_seconds: float = STEP_CPU_SECONDS) -> None:
         # A CUDA context does not survive a fork.
-        context: Any = multiprocessing.get_context("fork" if setup.device == "cpu" else "spawn")
+        context = multiprocessing.get_context("fork") if setup.device == "cpu" else multiprocessing.get_context("spawn")
         self.setup = setup
-        self.progress = context.RawArray("i", 3)  # the step, the index of its core, and in a trial its case
+        self.progress = context.RawArray(ctypes.c_int, 3)
         self.last_words = tempfile.NamedTemporaryFile(prefix="radixspec-stack-")  # noqa: SIM115
         self.connection, theirs = context.Pipe()
         arguments = (setup, theirs, self.progress, self.last_words.name, step_seconds)
@@ -57,7 +69,7 @@ class Worker:
         theirs.close()
 
     def send(self, task: Task) -> None:
-        self.task = task
+        self.task, self.log_size = task, _log().stat().st_size
         self.connection.send_bytes(msgspec.json.encode(task))
 
     def receive(self) -> tuple[Reply, bool]:
@@ -66,7 +78,10 @@ class Worker:
             return msgspec.json.decode(self.connection.recv_bytes(), type=Reply), True
         except (EOFError, ConnectionError):
             self.process.join()
-            reply = self._obituary()
+            try:
+                reply = self._obituary()
+            except CannotCheck as error:
+                reply = Refused(str(error))
             self.close()
             return reply, False
 
@@ -77,8 +92,10 @@ class Worker:
         self.last_words.close()
 
     def _obituary(self) -> Reply:
-        code = self.process.exitcode
-        cause = signal.Signals(-code).name if code < 0 else f"exit status {code}"
+        code = self.process.exitcode or 0
+        cause = cause_of_death(code)
+        if -code not in _ALARMS and _NATIVE_OUT_OF_MEMORY.search(_log().read_bytes(), self.log_size):
+            raise CannotCheck("the machine ran out of memory. Free some, raise the ulimit or lower --jobs.")
         if isinstance(self.task, Shrink):
             return Shrunk(self.task.case)
         if isinstance(self.task, Invoke):
@@ -94,13 +111,13 @@ class Worker:
         step, core, case = self.progress
         if isinstance(self.task, Trial):
             return Tried(case if case < self.task.gate_size else None, case, violation.check)
-        return Ran(Outcome([Failure(violation, step, self.setup.cores[core])], steps=step))
+        return Ran(Outcome([Failure(violation, step, self.setup.cores[core])], steps=step, operations=step))
 
 
 class Performer:
     """The worker's own side."""
 
-    def __init__(self, setup: Setup, progress: Any, step_seconds: float) -> None:
+    def __init__(self, setup: Setup, progress: Progress, step_seconds: float) -> None:
         self.setup, self.progress, self.step_seconds = setup, progress, step_seconds
         self.points_told: set[int] = set()
 
@@ -122,7 +139,7 @@ class Performer:
         limit = self.step_seconds * weight_of(task.case) + 120 * (setup.device != "cpu")
 
         def starting(step: int, core: str) -> None:
-            self.progress[:2] = step, setup.cores.index(core)
+            self.progress[:2] = [step, setup.cores.index(core)]
             signal.setitimer(signal.ITIMER_PROF, limit)
             signal.setitimer(signal.ITIMER_REAL, limit * BLOCKED_FACTOR)
 
@@ -134,11 +151,17 @@ class Performer:
             signal.setitimer(signal.ITIMER_REAL, 0)
 
     def _reported(self, task: Run) -> Outcome:
-        begun = time.process_time()
+        begun, cores = time.process_time(), task.cores or self.setup.cores
+        if task.layout:
+            rng = Random(task.layout)
+            self.padding = [bytes(rng.randrange(512)) for _ in range(PADDING)][:: rng.randint(2, 5)]
         tracing.reached.clear()
-        outcome = self.run(task, self.setup.cores)
+        outcome = self.run(task, cores)
         if task.spacing > 1 and outcome.new and len(task.case.ops) <= MOST_OPERATIONS_SEEN_SINGLY:
-            outcome = self.run(msgspec.structs.replace(task, spacing=1), self.setup.cores)
+            # Step by step, a failure is placed and told from known ones. One that then does not show is kept as it was.
+            singly = self.run(msgspec.structs.replace(task, spacing=1), cores)
+            if any(failure.step <= outcome.new[0].step for failure in singly.failures):
+                outcome = singly
         outcome.seconds = time.process_time() - begun
         outcome.points = tracing.reached - (set() if task.record else self.points_told)
         self.points_told |= outcome.points
@@ -161,9 +184,9 @@ class Performer:
     def _trial(self, task: Trial) -> Reply:
         """The fork is of a worker that has run cases, so no trial pays for SGLang's lazy imports."""
         path = Path(environment.LOCATION, task.file)
-        if self.step_seconds > STEP_CPU_SECONDS_APART:
+        if not task.forked:
             mutants_of(path), live_functions(path), gate_cases(task.seed, self.setup.tiers)
-            return self._apart(task, self.setup.cores, STEP_CPU_SECONDS_APART)
+            return self._apart(msgspec.structs.replace(task, forked=True), self.setup.cores, STEP_CPU_SECONDS)
         plant(path, task.index)
 
         def run(number: int) -> Outcome:
@@ -181,13 +204,14 @@ def _probe(run: Callable[[Run, tuple[str, ...]], Outcome], task: Shrink, case: C
     return None if failure is None else failure.step
 
 
-def serve(setup: Setup, connection: Connection, progress: Any, last_words: str, step_seconds: float) -> None:
+def serve(setup: Setup, connection: Connection, progress: Progress, last_words: str, step_seconds: float) -> None:
     environment.quieten()
     stack_file = Path(last_words).open("w")  # noqa: SIM115
     faulthandler.enable(stack_file)
     for alarm in _ALARMS:
         signal.signal(alarm, signal.SIG_DFL)
         faulthandler.register(alarm, stack_file, chain=True)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     performer = Performer(setup, progress, step_seconds)
     while True:
         try:
@@ -196,8 +220,11 @@ def serve(setup: Setup, connection: Connection, progress: Any, last_words: str, 
             return
         try:
             reply = performer.perform(task)
+            environment.require_one_tree()
         except CannotCheck as error:
             reply = Refused(str(error))
+        except (MemoryError, OSError) as error:
+            reply = Refused(f"the machine refused a worker memory or a file: {error!r}. Free some, or lower --jobs.")
         except Exception:
             reply = Refused(f"radixspec itself failed, which is a bug in it:\n{traceback.format_exc(limit=-4)}")
         connection.send_bytes(msgspec.json.encode(reply))

@@ -1,28 +1,36 @@
-"""The SGLang that a change started from. What it shows too is not the change's fault."""
+"""The SGLang that a change started from. What it does too is not the change's fault."""
 
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 from radixspec.differential.compare.outcome import Outcome
 from radixspec.differential.formats.case import Case, spacing_for
 from radixspec.differential.runner.messages import Run
-from radixspec.differential.runner.target import Target
+from radixspec.differential.runner.target import Runner
+
+from .acceptance import Acceptance
 
 INHERITED = "also-in-base"
 
 
+@dataclass
 class Baseline:
-    def __init__(self, start: Callable[[], Target]) -> None:
-        self.start = start
+    target: Runner
+    acceptance: Acceptance = field(default_factory=Acceptance)
 
-    @cached_property
-    def target(self) -> Target:
-        """Most changes have no finding, and then the base is never loaded."""
-        return self.start()
+    def mark_inherited(self, case: Case, outcome: Outcome, head: Runner) -> None:
+        """A broken contract ends its case. Any other finding could hide a change later on, so all must be the same."""
+        task = Run(case, record=True, spacing=spacing_for(case))
+        theirs = self.target.outcome(task)
+        self.acceptance.review(case, theirs, fresh=False)
+        shown = {(failure.signature, failure.step, failure.core) for failure in theirs.new}
+        shared = [failure for failure in outcome.new if (failure.signature, failure.step, failure.core) in shown]
+        if any(failure.violation.kind != "contract" for failure in shared):
+            ours = outcome if outcome.behaviour else head.outcome(task)
+            if ours.behaviour != theirs.behaviour:
+                shared = [failure for failure in shared if failure.violation.kind == "contract"]
+        for failure in shared:
+            failure.known = INHERITED
 
-    def mark_inherited(self, case: Case, outcome: Outcome) -> None:
-        theirs: Outcome = self.target.perform(Run(case, spacing=spacing_for(case))).outcome
-        shown = {(failure.violation.signature, failure.step) for failure in theirs.failures}
-        for failure in outcome.new:
-            if (failure.violation.signature, failure.step) in shown:
-                failure.known = INHERITED
+    def shows(self, known: str, cases: Iterable[Case]) -> bool:
+        return any(self.target.outcome(Run(case, spacing=spacing_for(case))).find(known) for case in cases)

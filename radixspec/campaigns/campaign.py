@@ -1,172 +1,191 @@
-"""Runs cases on a target, and turns their failures into a few shrunk findings."""
+"""Runs cases on a target and judges what comes of them: known, accepted, also in base, or new."""
 
-from __future__ import annotations
-
-import hashlib
-import time
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Literal
 
-import msgspec
+from msgspec.structs import replace
+from tqdm import tqdm
 
-from radixspec.differential.compare.outcome import FATAL_CHECKS, Failure, Outcome
-from radixspec.differential.formats.case import Case, load_case, save_case, spacing_for
-from radixspec.differential.runner.messages import Ran, Refused, Run, Shrink
-from radixspec.differential.runner.target import Target
+from radixspec.differential.compare.outcome import Failure, Outcome
+from radixspec.differential.errors import CannotCheck
+from radixspec.differential.formats.case import Case, load_case, spacing_for
+from radixspec.differential.runner.messages import Ran, Refused, Run
+from radixspec.differential.runner.target import Runner, expect
+from radixspec.options import Options
 from radixspec.reports.report import Finding, Report
+from radixspec.reports.story import Shown, plural
+from radixspec.reports.work import ran_whole
 
-from .baseline import Baseline
+from .acceptance import Acceptance
+from .baseline import INHERITED, Baseline
+from .findings import Findings
+from .targets import describe_run
 
-MOST_FINDINGS = 24  # one bad change can break everything in many ways; past this they are only counted
-MOST_ERRORS = 25
-MOST_SIGHTINGS = 1000
+MOST_REFUSALS = 25
 MOST_DEATHS = 5  # each hang costs seconds
-
-
-@dataclass
-class Cause:
-    finding: Finding
-    signatures: set[str]  # everything that its smallest case shows
-
-
-def _shown_with(failure: Failure, outcome: Outcome) -> set[str]:
-    """The signatures that share its cause. From another step, only a difference from the spec is taken to."""
-    return {each.signature for each in outcome.new if each.step == failure.step or each.violation.kind == "spec"}
+MOST_UNREPEATED = 5
+# A fresh case is one that `accept` never saw. A saved one may be there for the crash that ends it.
+Origin = Literal["fresh", "gate", "saved"]
 
 
 class Campaign:
     def __init__(
-        self, target: Target, report: Report, out: Path, announce: Callable[[], None], base: Baseline | None = None
+        self,
+        target: Runner,
+        report: Report,
+        options: Options,
+        acceptance: Acceptance | None = None,
+        base: Baseline | None = None,
     ) -> None:
-        self.target, self.report, self.out, self.announce, self.base = target, report, out, announce, base
+        self.target, self.report, self.options, self.base = target, report, options, base
+        self.acceptance = acceptance or Acceptance()
+        self.findings = Findings(target, report, options)
         self.known = {entry.id: entry for entry in target.setup.known.findings}
-        self.known_seen: dict[str, Finding] = {}
-        self.causes: list[Cause] = []
-        self.sightings: dict[str, list[tuple[Case, Failure]]] = {}  # of new failures, by signature
+        self.known_in: dict[str, list[Shown]] = defaultdict(list)  # only with a base, which must show each too
+        self.listed: dict[str, Finding] = {}  # the known, accepted and inherited findings
+        self.whole: set[Case] = set()  # the saved cases that ran to their end
         self.points: set[int] = set()
         self.methods: set[str] = set()
-        self.deaths = 0
-        self.refusals = 0
+        self.deaths = self.refusals = 0
 
-    def run(self, cases: Iterable[Case], stop: Callable[[], bool] = lambda: False, saved: bool = False) -> None:
-        self.run_tasks((Run(case, spacing=spacing_for(case)) for case in cases), stop, saved=saved)
+    @property
+    def is_over(self) -> bool:
+        """Each of these comes with a finding or an error, so a run that ends early never passes."""
+        too_many = self.refusals >= MOST_REFUSALS or self.findings.unrepeated >= MOST_UNREPEATED
+        return too_many or self.deaths >= MOST_DEATHS or bool(self.options.fail_fast and self.report.failures)
 
-    def run_tasks(
-        self,
-        tasks: Iterable[Run],
-        stop: Callable[[], bool],
-        learn: Callable[[Case, Outcome], None] = lambda case, outcome: None,
-        saved: bool = False,
-    ) -> None:
-        for task, reply in self.target.perform_all(tasks):
-            outcome = reply.outcome if isinstance(reply, Ran) else Outcome()
-            if isinstance(reply, Refused):
-                self.refusals += 1
-                if reply.reason not in self.report.errors:
-                    self.report.errors.append(reply.reason)
-            self._take(task.case, outcome, saved)
-            learn(task.case, outcome)
-            self.announce()
-            if stop() or self.refusals >= MOST_ERRORS:
-                return
+    def task(self, case: Case, spacing: int | None = None) -> Run:
+        if self.acceptance.needs_behaviour(case):
+            return Run(case, record=True, spacing=spacing_for(case))
+        return Run(case, spacing=spacing or spacing_for(case))
 
-    def _explained(self, case: Case) -> Outcome:
-        spacing = spacing_for(case)
-        outcome: Outcome = self.target.perform(Run(case, explain=spacing == 1, spacing=spacing)).outcome
+    def run(self, cases: Iterable[Case], origin: Origin = "fresh", stop: Callable[[], bool] = lambda: False) -> None:
+        total = len(cases) if isinstance(cases, list) else None
+        for _ in self.judged(map(self.task, cases), origin, total):
+            if stop():
+                break
+        self.findings.save()
+
+    def judged(
+        self, tasks: Iterable[Run], origin: Origin = "fresh", total: int | None = None
+    ) -> Iterator[tuple[Case, Outcome]]:
+        if self.is_over:
+            return
+        # The bar is shown only on a terminal.
+        with tqdm(self.target.perform_all(tasks), total=total, unit=" cases", disable=None, leave=False) as replies:
+            for task, reply in replies:
+                if isinstance(reply, Refused):
+                    self.refusals += 1
+                    self.report.add_error(reply.reason)
+                    outcome = Outcome()
+                else:
+                    outcome = expect(Ran, reply).outcome
+                    self._take(task.case, outcome, origin)
+                replies.set_postfix_str(plural(self.report.failures, "new finding"), refresh=False)
+                yield task.case, outcome
+                if self.is_over:
+                    return
+
+    def _review(self, case: Case, outcome: Outcome, fresh: bool) -> bool:
+        by_pattern = self.acceptance.review(case, outcome, fresh)
+        if self.base and outcome.new:
+            self.base.mark_inherited(case, outcome, self.target)
+        if self.acceptance.set_aside(case, outcome):
+            self.report.add_error(self.acceptance.renewal)
+        return by_pattern
+
+    def again(self, case: Case, layout: int = 0, explain: bool = False) -> Outcome:
+        """The case as `replay` judges it, and as the base does."""
+        task = self.task(case)
+        outcome = self.target.outcome(replace(task, layout=layout, explain=explain and task.spacing == 1))
+        self._review(case, outcome, fresh=False)
         return outcome
 
-    def replay(self, path: Path, case: Case) -> None:
-        outcome = self._explained(case)
-        self._count(outcome)
-        main = outcome.main()
-        for failure in filter(None, [main, *(each for each in outcome.failures if each.known and each is not main)]):
-            reason = self.known[failure.known].reason if failure.known else ""
-            self.report.findings.append(Finding(failure, case, path, frames=outcome.frames, reason=reason))
-
-    def restore(self, path: Path) -> None:
-        """An earlier run's finding stays one, as it is, if its case still fails."""
-        case = load_case(path)
-        outcome = self._explained(case)
-        if failure := outcome.worst():
-            self.report.findings.append(Finding(failure, case, path, frames=outcome.frames))
-            self.causes.append(Cause(self.report.findings[-1], _shown_with(failure, outcome)))
-
-    def _count(self, outcome: Outcome) -> None:
-        self.report.skipped.update(filter(None, [outcome.skipped]))
+    def _take(self, case: Case, outcome: Outcome, origin: Origin) -> None:
+        self.report.accepted_by_pattern += self._review(case, outcome, origin == "fresh")
+        self.report.count(outcome)
         self.points |= outcome.points
         self.methods |= outcome.methods
-        self.report.cases += not outcome.skipped
-        self.report.steps += outcome.steps
-        self.report.situations.update(outcome.situations)
+        if origin != "saved":
+            self.report.cover(case, outcome)
+        elif ran_whole(case, outcome):
+            self.whole.add(case)
+        for failure in outcome.failures:
+            if failure.known:
+                self._list(Shown(case, failure), origin)
+        if outcome.new:
+            self.findings.add(case, outcome, self.again)
+        if outcome.died:
+            self._take_death(case, outcome.failures[0], origin)
 
-    def _take(self, case: Case, outcome: Outcome, saved: bool) -> None:
-        self._count(outcome)
-        if self.base and outcome.new:
-            self.base.mark_inherited(case, outcome)
-        for listed in outcome.failures:
-            if listed.known:
-                self._take_known(case, listed, saved)
-            elif len(seen := self.sightings.setdefault(listed.signature, [])) < MOST_SIGHTINGS:
-                seen.append((case, listed))
-        if (failure := outcome.worst()) is None:
-            return
-        self.deaths += failure.violation.check in FATAL_CHECKS
-        signatures = _shown_with(failure, outcome)
-        related = next((cause for cause in self.causes if cause.signatures & signatures), None)
-        # A broken contract is worth more than the spec mismatch that foretold it, so it takes its place.
-        outranks = related and failure.violation.kind == "contract" != related.finding.failure.violation.kind
-        if related and not outranks:
-            related.finding.cases += 1
-            related.signatures.add(failure.signature)
-        elif related or len(self.causes) < MOST_FINDINGS:
-            self._add(case, failure, related)
+    def _take_death(self, case: Case, death: Failure, origin: Origin) -> None:
+        # A campaign goes on past one cause of death until its time is spent.
+        self.deaths += self.options.command != "fuzz"
+        if self.deaths >= MOST_DEATHS and not self.report.failures:
+            self.report.add_error(f"SGLang hung or died in {MOST_DEATHS} cases, so the rest were not run. Mend that.")
+        elif death.known and 0 < death.step < len(case.ops):
+            # What the process had found died with it, and its death is no finding to stand in for that.
+            before = replace(case, ops=case.ops[: death.step])
+            if (outcome := self.again(before)).new:
+                self.findings.add(before, outcome, self.again)
 
-    def _take_known(self, case: Case, failure: Failure, saved: bool) -> None:
-        entry = self.known.get(failure.signature)
-        name = entry.id if entry else failure.violation.signature
-        if name not in self.known_seen:
-            path = Path(entry.case) if entry else self._save(case, failure)
-            reason = entry.reason if entry else "The base shows it too."
-            self.known_seen[name] = Finding(failure, load_case(path), path, 0, reason=reason, generated=False)
-            self.report.findings.append(self.known_seen[name])
-        self.known_seen[name].cases += 1
-        self.known_seen[name].generated |= not saved
+    def reason_for(self, known: str | None) -> str:
+        entries = (*self.known.values(), *self.acceptance.file.findings)
+        return next((it.reason for it in entries if it.id == known), "The base does this too." if known else "")
 
-    def _add(self, case: Case, failure: Failure, replaced: Cause | None) -> None:
-        # It is saved before it is shrunk, so that an interrupt loses nothing.
-        finding = Finding(failure, case, self._save(case, failure))
-        self.report.findings.append(finding)
-        started, rough = time.monotonic(), finding.path
-        cores = tuple(failure.core.split(" and "))
-        task = Shrink(case, failure.signature, cores, fatal=failure.violation.check in FATAL_CHECKS)
-        smallest: Case = self.target.perform(task).case
-        finding.shrink_seconds = time.monotonic() - started
-        outcome = self._explained(smallest)
-        signatures = {failure.signature}
-        if again := outcome.find(failure.signature):
-            finding.failure, finding.case, finding.frames = again, smallest, outcome.frames
-            finding.path = self._save(smallest, again)
-            signatures = _shown_with(again, outcome)
-            if rough != finding.path:
-                rough.unlink()
+    def _list(self, shown: Shown, origin: Origin) -> None:
+        failure, entry = shown.failure, self.known.get(shown.failure.signature)
+        name = failure.violation.signature if failure.known == INHERITED else failure.signature
+        if name not in self.listed:
+            accepted = (self.acceptance.folder / it.case for it in self.acceptance.file.findings if it.id == name)
+            path = Path(entry.case) if entry else next(accepted, None)
+            self.listed[name] = self.findings.known(shown, self.reason_for(failure.known), path)
+        self.listed[name].cases += 1
+        self.listed[name].generated |= origin != "saved"
+        if entry and self.base:
+            self.known_in[name].append(shown)
 
-        related = replaced or next((cause for cause in self.causes if cause.signatures & signatures), None)
-        if related is None:
-            self.causes.append(Cause(finding, signatures))
-            return
-        kept, dropped = (finding, related.finding) if replaced else (related.finding, finding)
-        kept.cases += dropped.cases
-        related.finding, related.signatures = kept, related.signatures | signatures
-        self.report.findings.remove(dropped)
-        if dropped.path != kept.path:
-            dropped.path.unlink()
+    def report_what_base_mended(self) -> None:
+        """By entry and not by case, since a change of policy may move a known fault to other cases."""
+        for name, sightings in self.known_in.items():
+            entry = self.known[name]
+            cases = [load_case(Path(entry.case)), *(shown.case for shown in sightings)]
+            if self.base and entry.kind in self.base.target.about.kinds and not self.base.shows(name, cases):
+                self.report.findings.remove(self.listed[name])
+                self.findings.returned(name, min(sightings, key=lambda shown: len(shown.case.ops)), len(sightings))
 
-    def _save(self, case: Case, failure: Failure) -> Path:
-        violation = failure.violation
-        digest = hashlib.sha256(msgspec.json.encode(case)).hexdigest()[:8]
-        path = self.out / f"{violation.check}-{digest}.json"
-        save_case(
-            msgspec.structs.replace(case, note=f"{violation.kind} / {violation.check}: {violation.summary}"), path
+
+@contextmanager
+def campaign_on(
+    target: Runner, report: Report, options: Options, acceptance: Acceptance, base: Baseline | None = None
+) -> Iterator[Campaign]:
+    if options.out.exists() and not options.out.is_dir():
+        raise CannotCheck(f"{options.out} is not a folder. Choose another with --out.")
+    describe_run(report, target, base.target if base else None)
+    if base and set(base.target.about.kinds) - set(target.about.kinds):
+        raise CannotCheck(
+            "head looks older than the spec and base does not, so the spec would not judge the change. "
+            "Swap them if they are the wrong way round, or supply what head lacks in .radixspec/adapter.py."
         )
-        return path
+    campaign = Campaign(target, report, options, acceptance, base)
+    try:
+        yield campaign
+    finally:
+        campaign.findings.save()
+    require_enough(report)
+
+
+def require_enough(report: Report) -> None:
+    if report.failures or report.errors:
+        return
+    lacking = f"This SGLang lacks {min(report.skipped)}." if report.skipped else ""
+    if not (report.steps or report.obligations or (report.findings and not report.coverage)):
+        report.add_error(f"no step was checked, so there is no verdict. {lacking or 'Give it a case or more time.'}")
+    elif shortfall := report.shortfall():
+        ending = (each for each in report.findings if each.kind == "contract")
+        commonest = max(ending, key=lambda finding: finding.cases, default=None)
+        cause = f"The commonest fault is {commonest.id}: {commonest.summary}." if commonest else ""
+        report.add_error(f"too little was checked for a verdict: {shortfall}. {cause} {lacking}".strip())

@@ -4,7 +4,6 @@ import ast
 import difflib
 import subprocess
 from collections.abc import Collection
-from itertools import groupby
 from pathlib import Path
 
 from radixspec.differential.errors import CannotCheck
@@ -49,8 +48,3 @@ def _touched(path: Path, old: bytes, new: bytes) -> list[int]:
 def unexecuted(changed: Lines, points: Collection[int]) -> Lines:
     missed = {file: [n for n in lines if tracing.point(file, n) not in points] for file, lines in changed.items()}
     return {file: lines for file, lines in missed.items() if lines}
-
-
-def list_lines(lines: list[int]) -> str:
-    runs = [[line for _, line in run] for _, run in groupby(enumerate(lines), lambda pair: pair[1] - pair[0])]
-    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from radixspec.differential.errors import CannotCheck
@@ -15,14 +14,15 @@ from radixspec.differential.formats.case import Case
 from radixspec.differential.generate import witnesses
 from radixspec.differential.generate.generator import generate
 from radixspec.differential.runner.messages import Invoke, Refused, Returned
-from radixspec.differential.runner.target import Target
+from radixspec.differential.runner.target import Runner
 from radixspec.invariants.proofs import gates, insert_split, launches, stages, validators
 from radixspec.invariants.proofs.evidence import Counterexample, Evidence, Inputs, Row, Scope, Study, breakage
 from radixspec.invariants.proofs.symbols import Unliftable
-from radixspec.reports.report import Refutation, Refuted, Settled
+from radixspec.reports.report import Settled
 
 from .baseline import INHERITED
 from .campaign import Campaign
+from .refutations import Refuted, refutation, report_witnessed
 
 INPUTS_PER_TASK = 1000
 MOST_COUNTEREXAMPLES_TRIED = 3
@@ -79,9 +79,11 @@ class Proofs:
             if stop():
                 return
         if self.scope.thorough and not (self.report.failures or target.about.predates_spec):
-            seen = {refutation.known for refutation in self.report.refutations}
+            seen = {finding.id for finding in self.report.findings}
             settled = {obligation.name for obligation in self.report.obligations}
-            self.report.stale += [entry.id for entry in self.known if entry.check in settled and entry.id not in seen]
+            self.report.stale_known_findings += [
+                entry.id for entry in self.known if entry.check in settled and entry.id not in seen
+            ]
 
     def _inherited(self, study: Study, name: str) -> list[Counterexample]:
         if not (self.campaign.base and study.probe):
@@ -96,6 +98,10 @@ class Proofs:
         groups: dict[str | None, list[Counterexample]] = {}
         for found in evidence.counterexamples:
             entry = next((entry for entry in self.known if entry.covers(name, found)), None)
+            entry = entry or self.campaign.acceptance.entry_for(name, found)
+            if not entry and self.campaign.acceptance.awaits_renewal(name, found):
+                self.report.add_error(self.campaign.acceptance.renewal)
+                continue
             groups.setdefault(entry.id if entry else None, []).append(found)
         if None in groups:
             inherited = {repr(found[:2]) for found in self._inherited(study, name)}
@@ -105,9 +111,9 @@ class Proofs:
             key: Refuted(name, f"{study.subject} {study.describe(found[0].inputs)}".strip(), found)
             for key, found in groups.items()
         }
-        reasons = {entry.id: (entry.reason, Path(entry.case) if entry.case else None) for entry in self.known}
+        cases = {entry.id: entry.case for entry in self.known}
         for key in filter(None, refuted):
-            self.report.refutations.append(Refutation([refuted[key]], key, *reasons.get(key, ("", None))))
+            self.report.findings.append(refutation([refuted[key]], key, cases.get(key)))
         status = (
             "failed" if None in refuted else "undecided" if evidence.undecided else "known" if refuted else "proved"
         )
@@ -116,33 +122,21 @@ class Proofs:
         return [refuted[None]] if None in refuted else []
 
     def _report(self, topic: Topic, refuted: list[Refuted]) -> None:
-        refutation = Refutation(sorted(refuted, key=lambda each: each.counterexamples[0].kind != "contract"))
-        self.report.refutations.append(refutation)
-        causes = self.campaign.causes
-        counts = {id(cause): cause.finding.cases for cause in causes}
-
-        def grown() -> Any:
-            return next((cause for cause in causes if cause.finding.cases != counts.get(id(cause))), None)
-
+        refuted = sorted(refuted, key=lambda each: each.counterexamples[0].kind != "contract")
         cases = (
-            case for case in self._witnesses(topic, refutation) if self.scope.has_host or case.config.tier == "device"
+            case for case in self._witnesses(topic, refuted) if self.scope.has_host or case.config.tier == "device"
         )
-        self.campaign.run(cases, stop=lambda: grown() is not None)
-        if cause := grown():
-            # A later case may take the place of the cause's finding.
-            refutation.witness = partial(getattr, cause, "finding")
+        report_witnessed(self.campaign, refutation(refuted), cases)
 
-    def _witnesses(self, topic: Topic, refutation: Refutation) -> Iterator[Case]:
+    def _witnesses(self, topic: Topic, refuted: list[Refuted]) -> Iterator[Case]:
         if topic.witnesses:
-            tried = (
-                found for each in refutation.refuted for found in each.counterexamples[:MOST_COUNTEREXAMPLES_TRIED]
-            )
+            tried = (found for each in refuted for found in each.counterexamples[:MOST_COUNTEREXAMPLES_TRIED])
             yield from dict.fromkeys(itertools.chain.from_iterable(topic.witnesses(found.inputs) for found in tried))
         if topic.generated_cases_reach_it:
             yield from (generate(seed, self.scope.tiers) for seed in range(GENERATED_WITNESSES))
 
 
-def _observe(target: Target, studies: Sequence[Study]) -> list[list[Row]]:
+def _observe(target: Runner, studies: Sequence[Study]) -> list[list[Row]]:
     """Each study's rows, without those for which an older SGLang lacks a feature."""
     shares = [
         (index, study.inputs[at : at + INPUTS_PER_TASK])
@@ -159,7 +153,7 @@ def _observe(target: Target, studies: Sequence[Study]) -> list[list[Row]]:
     return rows
 
 
-def _judged(target: Target, study: Study, rows: list[Row]) -> Results:
+def _judged(target: Runner, study: Study, rows: list[Row]) -> Results:
     try:
         results = _judge(study, rows)
     except Unliftable as reason:

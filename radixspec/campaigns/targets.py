@@ -1,53 +1,77 @@
-"""From a command's options to a running target, and a campaign on it."""
+"""From a command's options to a running target, and to what the report says about it."""
 
-from __future__ import annotations
-
-import sys
+import os
 import sysconfig
-import time
-from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from radixspec.differential.errors import CannotCheck
 from radixspec.differential.formats import repository
-from radixspec.differential.formats.known import load_known
+from radixspec.differential.formats.files import digest_of
+from radixspec.differential.formats.known import FORMAT, KnownFile, load_known, read_known
 from radixspec.differential.runner.messages import Crate, Setup
 from radixspec.differential.runner.sources import Source, locate
-from radixspec.differential.runner.target import Target, started
+from radixspec.differential.runner.target import Runner, Target, started
+from radixspec.differential.runner.trees import content_digest, own_digest
+from radixspec.options import Options
 from radixspec.reports.report import Report
 
-from .baseline import Baseline
-from .campaign import Campaign
-
-PROGRESS_SECONDS = 5
+from .acceptance import Acceptance
 
 
-def head_of(options: Namespace) -> Source:
+def head_of(options: Options) -> Source:
     return locate(options.sglang, options.python)
 
 
-def base_of(options: Namespace, head: Source) -> Source:
+def base_of(options: Options, head: Source) -> Source:
     return locate(options.base, options.python, beside=head)
 
 
 def kept(source: Source, name: Path) -> Path | None:
     """A file or folder in the source's own .radixspec/, so that base and head each go by theirs."""
-    return source.repository / name if source.repository and (source.repository / name).exists() else None
+    return source.repository / name if source.repository and os.path.lexists(source.repository / name) else None
+
+
+def _snapshots_given(options: Options) -> list[Path]:
+    """An accepted.json stays one when it is named with --known, where its entries would cover far more."""
+    return [path for path in options.known if read_known(path).recorded_by]
+
+
+def acceptance_of(options: Options, source: Source) -> Acceptance:
+    paths = {path.resolve() for path in (kept(source, repository.ACCEPTED), *_snapshots_given(options)) if path}
+    if len(paths) > 1:
+        raise CannotCheck(f"{' and '.join(map(str, sorted(paths)))} both hold accepted findings. Keep one.")
+    file = read_known(min(paths)) if paths else KnownFile(FORMAT)
+    if entry := next((each for each in file.entries if each.kind != "spec"), None):
+        raise CannotCheck(
+            f"{min(paths)} accepts the {entry.kind} finding `{entry.id}`, and only spec findings can be accepted. "
+            "Remove the entry, and fix the change."
+        )
+    return Acceptance(file, options.accept_again, min(paths, default=Path()).parent)
+
+
+def _known(options: Options, source: Source) -> KnownFile:
+    known = load_known(*(path for path in options.known if path not in _snapshots_given(options)))
+    accepted = acceptance_of(options, source).file
+    if shared := known.ids & accepted.ids:
+        raise CannotCheck(f"among the known-findings files the id `{min(shared)}` is used twice. Rename one.")
+    # An id under `mended` may be one that a later radixspec no longer bundles.
+    if unknown := set(options.strike) - known.ids - set(accepted.mended):
+        raise CannotCheck(f"no known finding has the id `{min(unknown)}`. `radixspec check --verbose` lists them.")
+    return known.without({*options.strike, *accepted.mended})
 
 
 def start(
-    options: Namespace, source: Source, traced: tuple[str, ...] = (), is_base: bool = False
+    options: Options, source: Source, traced: tuple[str, ...] = (), is_base: bool = False
 ) -> AbstractContextManager[Target]:
-    known = load_known(*options.known, accepted=kept(source, repository.ACCEPTED))
     folder, override = (str(path) if path else None for path in (source.folder, kept(source, repository.OVERRIDE)))
     crate = None if is_base else _crate(options)
     scope = options.cores, options.device, options.tiers, options.jobs
-    return started(Setup(folder, *scope, known, str(source.python), override, crate, traced))
+    known = _known(options, source)
+    return started(Setup(folder, *scope, known, str(source.python), override, crate, traced, source.commit))
 
 
-def _crate(options: Namespace) -> Crate | None:
+def _crate(options: Options) -> Crate | None:
     if not options.rust_crate:
         return None
     if "rust" not in options.cores:
@@ -57,26 +81,38 @@ def _crate(options: Namespace) -> Crate | None:
     return Crate(str(options.rust_crate.resolve()), str(Path(sysconfig.get_path("scripts"), "maturin")))
 
 
-def describe_run(report: Report, target: Target) -> None:
-    report.cores, report.tiers, report.device = target.setup.cores, target.setup.tiers, target.setup.device
-    report.about = target.about
+def _inherited_variables() -> dict[str, str]:
+    return {name: value for name, value in sorted(os.environ.items()) if name.startswith("SGLANG_")}
 
 
-@contextmanager
-def campaign_on(target: Target, report: Report, out: Path, base: Baseline | None = None) -> Iterator[Campaign]:
-    if out.exists() and not out.is_dir():
-        raise CannotCheck(f"{out} is not a folder. Choose another with --out.")
-    begun = shown = time.monotonic()
+def describe_run(report: Report, target: Runner, base: Runner | None = None) -> None:
+    setup, about = target.setup, target.about
+    report.cores, report.tiers, report.device = setup.cores, setup.tiers, setup.device
+    report.torch, report.rust_binary, report.environment = about.torch, about.rust_binary, list(_inherited_variables())
+    report.trees = {"head": about.tree} | ({"base": base.about.tree} if base else {})
+    if setup.override:
+        report.notes.append(f"{setup.override} changes how SGLang is driven")
+    if "spec" not in about.kinds and report.command != "diff":
+        report.notes.append("this SGLang is older than the spec, so it is judged by contracts, parity and proofs alone")
 
-    def announce() -> None:
-        nonlocal shown
-        if time.monotonic() - shown >= PROGRESS_SECONDS:
-            shown = time.monotonic()
-            counts = f"{report.cases:,} cases, {report.steps:,} steps, {report.failures} new findings"
-            print(f"{shown - begun:4.0f} s  {counts}", file=sys.stderr)
 
-    describe_run(report, target)
-    yield Campaign(target, report, out, announce, base)
-    if not (report.steps or report.obligations or report.findings or report.errors):
-        lacking = f"This SGLang lacks {min(report.skipped)}." if report.skipped else "Give it a case or more time."
-        raise CannotCheck(f"no step was checked, so there is no verdict. {lacking}")
+def identify_run(report: Report, target: Runner, sources: dict[str, Source]) -> None:
+    """By content, since a version or a commit says nothing of an edit, and a path differs between machines."""
+    known = [(entry.id, entry.kind, entry.check) for entry in target.setup.known.entries]
+    report.run |= {
+        "commands": report.command,
+        "numbers of shards": str(report.shard.of),
+        "versions of radixspec": own_digest(),
+        "cores": ",".join(report.cores),
+        "tiers": ",".join(report.tiers),
+        "devices": report.device,
+        "Rust binaries": (report.rust_binary or "").rpartition(" ")[2],
+        "SGLANG_ variables": digest_of(_inherited_variables()),
+        "known findings": digest_of(known),
+    }
+    for side, source in sources.items():
+        package = Path(report.trees[side].folder)
+        folders = [package, *([source.repository / repository.FOLDER] if source.repository else [])]
+        own = {str(folder): content_digest(folder) for folder in folders}
+        report.digests |= own
+        report.run[f"{side} trees"] = digest_of(list(own.values()))

@@ -1,86 +1,221 @@
-"""accept: record the gate's spec findings as intended, in the repository that makes the change."""
+"""accept: record how the gate's cases differ from the spec, as a snapshot in the repository that makes the change."""
 
-import hashlib
 import json
-from argparse import Namespace
+import re
+from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import msgspec
 
-from radixspec.campaigns.targets import head_of, start
-from radixspec.differential.compare.outcome import Failure
+from radixspec.campaigns.acceptance import Acceptance, spec_failures, traces
+from radixspec.campaigns.campaign import Campaign, require_enough
+from radixspec.campaigns.cases import saved_cases
+from radixspec.campaigns.targets import acceptance_of, head_of
+from radixspec.differential.compare.outcome import Failure, Outcome
 from radixspec.differential.errors import CannotCheck
 from radixspec.differential.formats import repository
-from radixspec.differential.formats.case import Case, save_case
-from radixspec.differential.formats.config import Config
-from radixspec.differential.formats.files import write_whole
-from radixspec.differential.formats.known import FORMAT, Known, KnownFile, KnownRefutation, read_known
-from radixspec.differential.runner.messages import Shrink
-from radixspec.reports.report import Refutation, Report
+from radixspec.differential.formats.case import Case, case_digest, save_case, spacing_for
+from radixspec.differential.formats.config import TIERS
+from radixspec.differential.formats.files import digest_of, write_whole
+from radixspec.differential.formats.known import FORMAT, Known, KnownFile, KnownRefutation, Recorded, snapshot_of
+from radixspec.differential.generate.gate import gate_cases, in_scope
+from radixspec.differential.runner.messages import Run, Shrink
+from radixspec.differential.runner.trees import own_digest
+from radixspec.invariants.proofs.evidence import Counterexample
+from radixspec.options import CORES, AcceptOptions
+from radixspec.reports.report import Report
+from radixspec.reports.story import plural
+from radixspec.reports.work import ran_whole
 
-from .check import check
+from .check import gate_run
+from .prove import proofs_for
 
-# An entry is narrowed to the values of these that all its cases share, if there are enough cases to tell.
+# For fresh cases, an entry is narrowed to the values of these that all its cases share, if there are enough to tell.
 _DECIDING = ("policy", "write_policy", "mamba", "ring", "buffer_only", "storage", "eagle")
 _ENOUGH_CASES = 8
 
 
-def accept(options: Namespace, report: Report) -> None:
-    head = head_of(options)
+class Seen(NamedTuple):
+    outcome: Outcome
+    differences: list[Failure]
+
+
+@dataclass
+class Recorder(Acceptance):
+    """Takes every difference from the spec out of the gate's way, and keeps it."""
+
+    cases: dict[Case, Seen] = field(default_factory=dict)
+    counterexamples: dict[tuple[str, str], list[Counterexample]] = field(
+        default_factory=dict
+    )  # by obligation and field
+
+    def needs_behaviour(self, case: Case) -> bool:
+        return True
+
+    def review(self, case: Case, outcome: Outcome, fresh: bool) -> bool:
+        differences = spec_failures(outcome)
+        self.cases[case] = Seen(outcome, differences)
+        outcome.failures = [failure for failure in outcome.failures if failure not in differences]
+        return False
+
+    def entry_for(self, obligation: str, found: Counterexample) -> KnownRefutation | None:
+        if found.kind != "spec":
+            return None
+        self.counterexamples.setdefault((obligation, found.field), []).append(found)
+        return KnownRefutation("accepted", "", "spec", obligation, found.field)
+
+
+def accept(options: AcceptOptions, report: Report) -> None:
+    options, head = replace(options, strike=options.mended), head_of(options)
     if head.repository is None:
         raise CannotCheck("a wheel or a release has no repository to keep the entry in. Give --sglang a checkout.")
-    if not options.reason.strip():
-        raise CannotCheck("the reason is empty. Say why the change is intended.")
-    sightings = check(options, report).sightings
-    kinds = {seen[0][1].violation.kind for seen in sightings.values()}
-    kinds |= {found.kind for refutation in _new(report) for it in refutation.refuted for found in it.counterexamples}
-    if report.errors or kinds != {"spec"}:
-        other = f"a {min(kinds)} finding cannot be accepted, so nothing was written"
-        report.notes += [other if kinds else "there is nothing to accept"] * (not report.errors)
+    path, earlier, recorder = head.repository / repository.ACCEPTED, acceptance_of(options, head), Recorder()
+    saved = saved_cases(options, head, report)
+    with gate_run(options, report, head, recorder, saved) as campaign:
+        require_enough(report)
+        if report.failures:
+            report.notes.append(
+                f"a {min(it.kind for it in report.new)} finding cannot be accepted, so nothing was written"
+            )
+        if report.verdict != "pass":
+            return
+        if recorder.counterexamples or earlier.file.obligations:
+            report.obligations.clear()  # `prove` tries more inputs than the gate, and must pass too
+            proofs_for(options, thorough=True).settle(campaign, lambda: False)
+        snapshot = Snapshot(options, campaign, recorder, earlier)
+        file = snapshot.taken([*gate_cases(0, TIERS), *saved])
+    if report.verdict != "pass":
         return
-
-    path = head.repository / repository.ACCEPTED
-    before = read_known(path) if path.exists() else KnownFile(FORMAT)
-    with start(options, head) as target:
-        findings = []
-        for signature, seen in sightings.items():
-            smallest = target.perform(Shrink(seen[0][0], signature, options.cores)).case
-            findings.append(_entry(seen, smallest, options.reason, path))
-    obligations = [entry for refutation in _new(report) for entry in _obligations(refutation, options.reason)]
-    after = KnownFile(FORMAT, (*before.findings, *findings), (*before.obligations, *obligations))
-    write_whole(path, json.dumps(msgspec.to_builtins(after), indent=2, ensure_ascii=False) + "\n")
-    report.findings, report.refutations = [], []
-    report.notes += [f"accepted {entry.id}" for entry in after.entries if entry not in before.entries]
-    report.notes.append(f"commit {path.parent} with the change")
-
-
-def _new(report: Report) -> list[Refutation]:
-    return [refutation for refutation in report.refutations if not refutation.known]
+    report.findings = [finding for finding in report.findings if finding.id != "accepted"]
+    if not (file.entries or file.mended or path.exists()):
+        report.notes.append("there is nothing to accept")
+        return
+    for name, case in snapshot.new_cases.items():
+        save_case(case, path.parent / name)
+    write_whole(path, json.dumps(msgspec.to_builtins(file), indent=2, ensure_ascii=False) + "\n")
+    for entry in earlier.file.findings:
+        if entry.id not in file.ids and entry.case == _case_file(entry.id):
+            (path.parent / entry.case).unlink(missing_ok=True)
+    report.notes += [f"accepted {name}" for name in sorted(file.ids - earlier.file.ids)]
+    report.notes += [f"dropped {name}, which no longer applies" for name in sorted(earlier.file.ids - file.ids)]
+    report.notes.append(f"recorded {plural(len(file.snapshot), 'case')}; commit {path.parent} with the change")
 
 
-def _named(check: str, field: str, detail: Any) -> str:
-    words = "".join(letter if letter.isalnum() else "-" for letter in f"{check} {field}".lower())
-    return f"{words}-{hashlib.sha256(msgspec.json.encode(detail)).hexdigest()[:6]}"
+def _case_file(name: str) -> str:
+    return f"{repository.CASES.name}/{Path(name).name}.json"
 
 
-def _entry(seen: list[tuple[Case, Failure]], smallest: Case, reason: str, path: Path) -> Known:
-    violation = seen[0][1].violation
-    configs: list[Config] = [smallest.config, *(case.config for case, _ in seen)]
-    values = {name: {getattr(config, name) for config in configs} for name in _DECIDING}
-    shared = {name: own.pop() for name, own in values.items() if len(own) == 1 and len(seen) >= _ENOUGH_CASES}
-    name = _named(violation.check, violation.field, [smallest, shared])
-    case = f"{repository.CASES.name}/{name}.json"
-    save_case(smallest, path.parent / case)
-    return Known(name, reason, case, "spec", violation.check, (violation.field,), shared)
+def _named(check: str, field: str, detail: object) -> str:
+    return f"{re.sub('[^a-z0-9]', '-', f'{check} {field}'.lower())[:80]}-{digest_of(detail)[:6]}"
 
 
-def _obligations(refutation: Refutation, reason: str) -> Iterator[KnownRefutation]:
-    for refuted in refutation.refuted:
-        for field in dict.fromkeys(found.field for found in refuted.counterexamples):
-            rows = [found.inputs for found in refuted.counterexamples if found.field == field]
-            plain = [name for name in rows[0] if all(isinstance(row.get(name), str | int | None) for row in rows)]
-            inputs = {name: tuple(dict.fromkeys(row.get(name) for row in rows)) for name in plain}
-            name = _named(refuted.obligation, field, inputs)
-            yield KnownRefutation(name, reason, "spec", refuted.obligation, field, inputs)
+class Snapshot:
+    """The new accepted.json. What this run's cores and tiers leave out stays as it was."""
+
+    def __init__(self, options: AcceptOptions, campaign: Campaign, recorder: Recorder, earlier: Acceptance) -> None:
+        self.options, self.campaign, self.recorder, self.earlier = options, campaign, recorder, earlier
+        self.is_partial = (options.cores, options.tiers) != (CORES, TIERS)
+        self.accepted: dict[Case, dict[str, str]] = defaultdict(dict)
+        self.still_shown: set[str] = set()  # earlier entries, whose reasons are worth keeping
+        self.new_cases: dict[str, Case] = {}
+
+    def taken(self, cases: list[Case]) -> KnownFile:
+        before = self.earlier.file
+        added = list(self._new_entries())
+        records = {case_digest(case): self._record(case) for case in [*cases, *self.recorder.cases]}
+        snapshot = {digest: record for digest, record in sorted(records.items()) if record}
+        used = self.still_shown | {name for record in snapshot.values() for name in record.accepted.values()}
+        # Without a snapshot, nothing says in which tiers an entry applies.
+        kept = [it for it in before.findings if it.id in used or (self.is_partial and not before.recorded_by)]
+        findings = tuple({entry.id: entry for entry in (*kept, *added)}.values())
+        mended = tuple(sorted({*before.mended, *self.options.mended}))
+        return KnownFile(FORMAT, findings, tuple(self._obligations()), mended, own_digest(), snapshot)
+
+    def _reason(self, what: str) -> str:
+        if not self.options.reason:
+            raise CannotCheck(f"there is a new difference from the spec ({what}). Say why it is meant, with --reason.")
+        return self.options.reason
+
+    def _inherits(self, entry: Known | KnownRefutation) -> bool:
+        """A renewal after an upgrade needs no new reason."""
+        return entry.reason == self.options.reason or (self.earlier.outdated and not self.options.reason)
+
+    def _earlier_entry(self, case: Case, failure: Failure, outcome: Outcome) -> str | None:
+        resembling, recorded = self.earlier.resembling(case, failure, outcome), self.earlier.recorded(case)
+        self.still_shown.update(entry.id for entry in resembling)
+        unchanged = recorded.accepted if recorded and not self.earlier.change_from(recorded, case, outcome) else {}
+        return unchanged.get(failure.signature) or next((it.id for it in resembling if self._inherits(it)), None)
+
+    def _new_entries(self) -> Iterator[Known]:
+        unexplained: dict[str, list[tuple[Case, Failure]]] = defaultdict(list)
+        for case, seen in self.recorder.cases.items():
+            for failure in seen.differences:
+                if name := self._earlier_entry(case, failure, seen.outcome):
+                    self.accepted[case][failure.signature] = name
+                else:
+                    unexplained[failure.signature].append((case, failure))
+        for signature, sightings in unexplained.items():
+            entry = self._entry(sightings)
+            for case, _ in sightings:
+                self.accepted[case][signature] = entry.id
+            yield entry
+
+    def _entry(self, sightings: list[tuple[Case, Failure]]) -> Known:
+        (case, failure), cases = sightings[0], [case for case, _ in sightings]
+        violation, reason = failure.violation, self._reason(failure.violation.summary)
+        smallest = self.campaign.target.shrink(Shrink(case, failure.signature, self.options.cores))
+        values = {name: {getattr(it.config, name) for it in (smallest, *cases)} for name in _DECIDING}
+        shared = {name: own.pop() for name, own in values.items() if len(own) == 1 and len(cases) >= _ENOUGH_CASES}
+        name = _named(violation.check, violation.field, [smallest, shared, reason])
+        # It becomes a saved case, so it is judged and recorded like one.
+        self.new_cases[_case_file(name)] = smallest
+        self.campaign.run([smallest], "saved")
+        for shown in self.recorder.cases[smallest].differences:
+            self.accepted[smallest].setdefault(shown.signature, name)
+        return Known(name, reason, _case_file(name), "spec", violation.check, (violation.field,), shared)
+
+    def _record(self, case: Case) -> Recorded | None:
+        seen, before = self.recorder.cases.get(case), self.earlier.recorded(case)
+        if seen is None or seen.outcome.skipped:
+            return before if seen or not in_scope(case, self.options.tiers) else None
+        others = {
+            core: own for core, own in (before.behaviour if before else {}).items() if core not in self.options.cores
+        }
+        accepted = (before.accepted if before and others else {}) | self.accepted[case]
+        if not accepted:
+            return None
+        outcomes = [seen.outcome]
+        if len(seen.outcome.behaviour) > 1 and not ran_whole(case, seen.outcome):
+            # One core's crash ends the case for both, and the other goes further when it runs alone.
+            alone = (Run(case, record=True, spacing=spacing_for(case), cores=(core,)) for core in self.options.cores)
+            outcomes += self.campaign.target.outcomes(alone)
+        behaviour: dict[str, list[str]] = defaultdict(list)
+        for core, trace in dict.fromkeys(item for outcome in outcomes for item in traces(outcome).items()):
+            behaviour[core].append(trace)
+        return Recorded(accepted, others | behaviour)
+
+    def _obligations(self) -> Iterator[KnownRefutation]:
+        """Each counterexample is recorded by itself, under the entry that had it or else under a new one."""
+        before = {entry.id: entry for entry in self.earlier.file.obligations}
+        entries = dict(before)
+        snapshots = {name: dict(entry.snapshot) if self.is_partial else {} for name, entry in before.items()}
+        for (obligation, field_name), counterexamples in self.recorder.counterexamples.items():
+            for found in counterexamples:
+                resembling = (it for it in before.values() if it.covers(obligation, found) and self._inherits(it))
+                if (entry := self.earlier.entry_for(obligation, found) or next(resembling, None)) is None:
+                    reason = self._reason(f"{obligation}, {field_name}")
+                    entry = KnownRefutation(
+                        _named(obligation, field_name, reason), reason, "spec", obligation, field_name
+                    )
+                inputs, result = snapshot_of(found)
+                for other in before.values():
+                    if other.covers(obligation, found):
+                        snapshots[other.id].pop(inputs, None)
+                entries.setdefault(entry.id, entry)
+                snapshots.setdefault(entry.id, {})[inputs] = result
+        for name, entry in entries.items():
+            if snapshots[name] or (self.is_partial and not entry.snapshot):
+                yield msgspec.structs.replace(entry, snapshot=dict(sorted(snapshots[name].items())))

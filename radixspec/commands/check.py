@@ -1,127 +1,91 @@
-"""check, prove, replay and capacity, given their parsed options."""
+"""check: the merge gate. The proofs, a fixed set of cases, then the saved cases."""
 
-from __future__ import annotations
-
-from argparse import Namespace
-from contextlib import ExitStack
-from dataclasses import asdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from radixspec.campaigns import changes
+from radixspec.campaigns.acceptance import Acceptance
 from radixspec.campaigns.baseline import Baseline
-from radixspec.campaigns.campaign import MOST_DEATHS, Campaign
-from radixspec.campaigns.targets import base_of, campaign_on, describe_run, head_of, kept, start
-from radixspec.differential.errors import CannotCheck
-from radixspec.differential.formats import repository
+from radixspec.campaigns.campaign import Campaign, campaign_on
+from radixspec.campaigns.cases import saved_cases
+from radixspec.campaigns.targets import acceptance_of, base_of, head_of, identify_run, start
 from radixspec.differential.formats.case import Case, load_case
-from radixspec.differential.formats.known import BUNDLED_CASES
-from radixspec.differential.generate.gate import gate_cases, in_scope
+from radixspec.differential.formats.files import digest_of
+from radixspec.differential.generate.gate import distilled_cases, generated_cases, in_scope
 from radixspec.differential.runner.sources import Source
-from radixspec.invariants.proofs.evidence import Row, Scope, breakage, differences, list_values
-from radixspec.reports.forecast import forecast, sizing_of
-from radixspec.reports.report import Refutation, Refuted, Report
+from radixspec.options import Options
+from radixspec.reports.report import Report
 
-if TYPE_CHECKING:
-    from radixspec.campaigns.proofs import Proofs
+from .prove import proofs_for
 
 
-def _proofs(options: Namespace, thorough: bool) -> Proofs:
-    try:
-        from radixspec.campaigns.proofs import Proofs  # only here, so that the other commands run without z3
-    except ImportError as error:
-        raise CannotCheck(f"the proofs need z3 ({error}). Install z3-solver.") from None
-    return Proofs(Scope(options.cores, options.tiers, thorough))
-
-
-def saved_cases(options: Namespace, head: Source) -> list[Case]:
-    folders = [BUNDLED_CASES, *filter(None, [kept(head, repository.CASES)]), *options.cases]
-    for folder in folders:
-        if not folder.is_dir():
-            raise CannotCheck(f"{folder} is not a folder. Give --cases a folder of case files.")
-    return [load_case(path) for folder in folders for path in sorted(folder.glob("*.json"))]
-
-
-def check(options: Namespace, report: Report) -> Campaign:
-    report.seed, report.shard = options.seed, options.shard
+def check(options: Options, report: Report) -> None:
     head = head_of(options)
-    saved, base = saved_cases(options, head), options.base and base_of(options, head)
+    with gate_run(options, report, head, acceptance_of(options, head), saved_cases(options, head, report)):
+        pass
+
+
+@contextmanager
+def gate_run(
+    options: Options, report: Report, head: Source, acceptance: Acceptance, saved: list[Case]
+) -> Iterator[Campaign]:
+    """Yields once the gate has run, while its target is still up."""
+    report.seed = options.seed
+    base = base_of(options, head) if options.base else None
     changed = changes.changed_statements(base, head) if base else {}
+    is_first = options.shard.number == 1  # what is not a generated case falls to the first shard
     with ExitStack() as running:
         target = running.enter_context(start(options, head, traced=tuple(changed)))
-        # What is not a generated case falls to the first shard.
-        proofs = _proofs(options, thorough=False) if options.device == "cpu" and options.shard.index == 0 else None
-        report.notes += ["the proofs run only with --device cpu"] * (options.device != "cpu")
-        baseline = base and Baseline(lambda: running.enter_context(start(options, base, is_base=True)))
-        campaign = running.enter_context(campaign_on(target, report, options.out, baseline))
-        _run_gate(options, campaign, proofs, saved)
-    if base and not (options.fail_fast and report.failures):
-        report.unexecuted = changes.unexecuted(changed, campaign.points)
-    report.note_unexercised(campaign.methods)
-    return campaign
+        baseline = None
+        if base:
+            baseline = Baseline(running.enter_context(start(options, base, is_base=True)), acceptance_of(options, base))
+        # All this is done while SGLang is imported.
+        entries = {entry.id: load_case(Path(entry.case)) for entry in target.setup.known.findings}
+        saved = [case for case in dict.fromkeys([*saved, *entries.values()]) if in_scope(case, options.tiers)]
+        fixed, fresh = _generated(options, acceptance)
+        proofs = proofs_for(options, thorough=False) if options.device == "cpu" and is_first else None
+
+        campaign = running.enter_context(campaign_on(target, report, options, acceptance, baseline))
+        if options.is_shard:
+            report.run |= {"seeds": str(options.seed), "saved cases": digest_of(saved)}
+            identify_run(report, target, {"head": head} | ({"base": base} if base else {}))
+        if baseline and baseline.target.about.tree.folder == target.about.tree.folder:
+            report.notes.append("base and head are one tree, so nothing that it does can be new")
+        if options.device != "cpu":
+            report.notes.append("the proofs run only with --device cpu")
+        if proofs:
+            proofs.settle(campaign, lambda: campaign.is_over)
+        # The accepted entries' own cases are short, so they tell a further change best.
+        short = [case for case in saved if acceptance.recorded(case)] if is_first else []
+        campaign.run(sorted(short, key=lambda case: len(case.ops)), "saved")
+        campaign.run(fresh[options.shard.share], "fresh")
+        campaign.run(fixed[options.shard.share], "gate")
+        campaign.run([case for case in saved if case not in short] if is_first else [], "saved")
+        if not campaign.is_over:
+            campaign.report_what_base_mended()
+            _note_what_is_left(campaign, entries)
+            report.unexecuted_lines = changes.unexecuted(changed, campaign.points) if base else None
+        yield campaign
 
 
-def _run_gate(options: Namespace, campaign: Campaign, proofs: Proofs | None, saved: list[Case]) -> None:
-    report, shard = campaign.report, options.shard
-    entries = {entry.id: load_case(Path(entry.case)) for entry in campaign.known.values()}
+def _generated(options: Options, acceptance: Acceptance) -> tuple[list[Case], list[Case]]:
+    """The cases that `accept` runs too, and those of another seed."""
+    own, distilled = generated_cases(options.seed, options.tiers), distilled_cases(options.tiers)
+    if options.seed == 0:
+        return own + distilled, []
+    usual = generated_cases(0, options.tiers) if acceptance.file.snapshot else []
+    return [*filter(acceptance.recorded, usual), *distilled], own
 
-    def stop() -> bool:
-        return bool(options.fail_fast and report.failures) or campaign.deaths >= MOST_DEATHS
 
-    if proofs:
-        proofs.settle(campaign, stop)
-    if not stop():
-        campaign.run(gate_cases(options.seed, options.tiers)[shard.index :: shard.count], stop)
-    if stop() or shard.index:
-        return
-    cases = [case for case in dict.fromkeys([*saved, *entries.values()]) if in_scope(case, options.tiers)]
-    campaign.run(cases, stop, saved=True)
-    if not (report.failures or report.errors or campaign.target.about.predates_spec):
-        report.stale = [
+def _note_what_is_left(campaign: Campaign, entries: dict[str, Case]) -> None:
+    report, about = campaign.report, campaign.target.about
+    unused = [name for name in about.core_methods if name not in campaign.methods]
+    report.unexercised = {"core methods": unused, "cache options": about.unset_options}
+    # The entries were written for the Python core of the release that the spec describes.
+    if "spec" in about.kinds and "python" in report.cores and not (report.failures or report.errors):
+        report.stale_known_findings += [
             name
             for name, case in entries.items()
-            if name not in campaign.known_seen and in_scope(case, options.tiers)
-            and (campaign.known[name].kind != "parity" or len(options.cores) > 1)
-        ]  # fmt: skip
-
-
-def prove(options: Namespace, report: Report) -> None:
-    if options.device != "cpu":
-        raise CannotCheck("the proofs do not depend on the device, and run on the CPU. Leave --device out.")
-    with start(options, head_of(options)) as target:
-        proofs = _proofs(options, thorough=True)
-        with campaign_on(target, report, options.out) as campaign:
-            proofs.settle(campaign, stop=lambda: bool(options.fail_fast and report.failures))
-
-
-def capacity(options: Namespace, report: Report) -> None:
-    sizing = sizing_of(options)
-    report.forecast = forecast(sizing)
-    if not options.verify:
-        return
-    options.tiers = ("device",)
-    with start(options, head_of(options)) as target:
-        describe_run(report, target)
-        for core in options.cores:
-            inputs = asdict(sizing) | {"core": core}
-            (seen,) = target.invoke("probes.apart:run", probe="capacity:serve", inputs=[inputs])
-            if "lacks" in seen:
-                raise CannotCheck(f"this SGLang lacks {seen['lacks']}. Choose another policy, or a newer release.")
-            row = Row(inputs, seen)
-            if found := breakage(row) or differences(row, report.forecast.found._asdict()):
-                report.refutations.append(Refutation([Refuted("capacity", list_values(inputs), found)]))
-            else:
-                report.notes.append(f"the real cache on the {core} core agrees")
-
-
-def one_case(options: Namespace) -> Case:
-    """Loads it, and asks for no more tiers than it needs."""
-    case = load_case(options.case)
-    options.tiers = ("host",) if case.config.hashes_pages and not case.config.storage else (case.config.tier,)
-    return case
-
-
-def replay(options: Namespace, report: Report) -> None:
-    case = one_case(options)
-    with start(options, head_of(options)) as target, campaign_on(target, report, Path()) as campaign:
-        campaign.replay(options.case, case)
+            if case in campaign.whole and name not in campaign.listed and campaign.known[name].kind in about.kinds
+        ]

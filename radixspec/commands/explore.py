@@ -1,28 +1,28 @@
 """explore: every sequence of a few operations, up to a depth, on tiny configurations."""
 
-from argparse import Namespace
 from collections.abc import Iterator
-from typing import Any
 
-from radixspec.campaigns.campaign import Campaign
-from radixspec.campaigns.targets import campaign_on, head_of, start
-from radixspec.differential.compare.outcome import Outcome
+from msgspec.structs import replace
+
+from radixspec.campaigns.campaign import Campaign, campaign_on
+from radixspec.campaigns.targets import acceptance_of, head_of, start
 from radixspec.differential.formats import operations as ops
 from radixspec.differential.formats.case import Case, make_case
 from radixspec.differential.formats.config import Config
 from radixspec.differential.generate.gate import in_scope
 from radixspec.differential.runner.messages import Run
+from radixspec.options import ExploreOptions
 from radixspec.reports.report import Report
 from radixspec.reports.story import tell_config
 
-_TINY: dict[str, Any] = {"full_pages": 7, "swa_pages": 7, "rows": 2, "states": 6, "checkpoint_level": 3}
-_SHAPES: tuple[dict[str, Any], ...] = (
-    {},
-    {"window": 2},
-    {"mamba": "no_buffer"},
-    {"window": 2, "mamba": "no_buffer"},
-    {"window": 2, "write_policy": "write_through", "host_ratio": 1.0},
-    {"mamba": "no_buffer", "write_policy": "write_back", "host_ratio": 1.0},
+_TINY = Config(full_pages=7, swa_pages=7, rows=2, states=6, checkpoint_level=3)
+_CONFIGS = (
+    _TINY,
+    replace(_TINY, window=2),
+    replace(_TINY, mamba="no_buffer"),
+    replace(_TINY, window=2, mamba="no_buffer"),
+    replace(_TINY, window=2, write_policy="write_through", host_ratio=1.0),
+    replace(_TINY, mamba="no_buffer", write_policy="write_back", host_ratio=1.0),
 )
 # A key, its extension, and a branch off that.
 _KEYS = (ops.Key((1, 1)), ops.Key((1, 1, 1, 1)), ops.Key((1, 1, 1, 2)))
@@ -43,34 +43,30 @@ def _next_operations(case: Case) -> Iterator[ops.Op]:
         yield from (ops.Settle(), ops.EvictHost())
 
 
-def _search(campaign: Campaign, config: Config, depth: int, fail_fast: bool) -> int:
+def _search(campaign: Campaign, config: Config, depth: int) -> int:
     """Breadth first. Returns the number of distinct states."""
     seen: set[str] = set()
     frontier = [make_case(config)]
-
-    def learn(case: Case, outcome: Outcome) -> None:
-        # The order in which the ending drains the tree stands for the recency that no snapshot shows.
-        if not outcome.new and (state := repr(outcome.ending)) not in seen:
-            seen.add(state)
-            frontier.append(case)
-
     for _ in range(depth):
-        cases = [make_case(config, *case.ops, op) for case in frontier for op in _next_operations(case)]
-        frontier.clear()
-        tasks = (Run(case, record=True) for case in cases)
-        campaign.run_tasks(tasks, stop=lambda: bool(fail_fast and campaign.report.new), learn=learn)
+        tasks = [
+            Run(make_case(config, *case.ops, op), record=True) for case in frontier for op in _next_operations(case)
+        ]
+        frontier = []
+        for case, outcome in campaign.judged(tasks, total=len(tasks)):
+            # The order in which the ending drains the tree stands for the recency that no snapshot shows.
+            if not outcome.new and (state := repr(outcome.ending)) not in seen:
+                seen.add(state)
+                frontier.append(case)
     return len(seen)
 
 
-def explore(options: Namespace, report: Report) -> None:
-    configs = [Config(**_TINY | shape) for shape in _SHAPES]
-    states = {}
-    with start(options, head_of(options)) as target, campaign_on(target, report, options.out) as campaign:
-        for config in configs:
-            if in_scope(make_case(config), options.tiers) and not (options.fail_fast and report.new):
-                name = ", ".join(tell_config(config).split(", full pages")[:1])
-                states[name] = _search(campaign, config, options.depth, options.fail_fast)
-    report.extra |= {"depth": options.depth, "states": states}
+def explore(options: ExploreOptions, report: Report) -> None:
+    head, states = head_of(options), {}
+    with start(options, head) as target, campaign_on(target, report, options, acceptance_of(options, head)) as campaign:
+        for config in _CONFIGS:
+            if in_scope(make_case(config), options.tiers) and not campaign.is_over:
+                states[tell_config(config).partition(", full pages")[0]] = _search(campaign, config, options.depth)
+    report.extra = {"depth": options.depth, "states": states}
     report.sections.append(
         "\n".join(f"{count:6,} states to depth {options.depth}: {name}" for name, count in states.items())
     )

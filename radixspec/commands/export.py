@@ -8,27 +8,26 @@ from __future__ import annotations
 import hashlib
 import itertools
 import re
-from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
+from radixspec.campaigns.cases import one_case
 from radixspec.campaigns.targets import base_of, describe_run, head_of, start
-from radixspec.differential.compare.outcome import FATAL_CHECKS, SANITY_CHECK, Failure, Outcome
+from radixspec.differential.compare.outcome import FATAL_CHECKS, SANITY_CHECK, Failure
 from radixspec.differential.errors import CannotCheck
 from radixspec.differential.formats import operations as ops
 from radixspec.differential.formats.case import Case, spacing_for
 from radixspec.differential.formats.files import write_whole
 from radixspec.differential.runner.messages import Run, Shrink
-from radixspec.differential.runner.sources import RELEASES, locate
+from radixspec.differential.runner.sources import RELEASES, installed, locate
 from radixspec.differential.runner.target import Target
+from radixspec.options import CaseOptions
 from radixspec.reports.report import Report
 from radixspec.reports.reproducer import Script, component_type, key_arguments, render
 from radixspec.reports.story import tell_config
-
-from .check import one_case
 
 MOST_KEYS = 6
 MOST_VICTIMS = 3
@@ -186,25 +185,27 @@ class Search:
 
 
 def _smallest(target: Target, case: Case) -> tuple[Case, Failure]:
-    outcome: Outcome = target.perform(Run(case, spacing=spacing_for(case))).outcome
+    outcome = target.outcome(Run(case, spacing=spacing_for(case)))
     if (failure := outcome.main()) is None:
         raise CannotCheck(
             "the case passes on this SGLang, so no test of it would fail. Give --sglang one with the fault."
         )
     cores, fatal = tuple(failure.core.split(" and ")), failure.violation.check in FATAL_CHECKS
-    case = target.perform(Shrink(case, failure.signature, cores, fatal)).case
-    return case, target.perform(Run(case)).outcome.find(failure.signature) or failure
+    case = target.shrink(Shrink(case, failure.signature, cores, fatal))
+    return case, target.outcome(Run(case)).find(failure.signature) or failure
 
 
-def export(options: Namespace, report: Report) -> None:
-    case, head = one_case(options), head_of(options)
+def export(options: CaseOptions, report: Report) -> None:
+    (case, options), head = one_case(options, options.case), head_of(options)
     # The installed SGLang may be the one under test, or may be missing.
-    default = None if options.sglang and find_spec("sglang") else RELEASES[-1]
-    base = base_of(options, head) if options.base else locate(default, None)._replace(repository=None)
+    if options.base:
+        base = base_of(options, head)
+    else:
+        base = installed() if head.folder and find_spec("sglang") else locate(RELEASES[-1], None)
     with ExitStack() as running:
         target = running.enter_context(start(options, head))
         other = running.enter_context(start(options, base, is_base=True))
-        describe_run(report, target)
+        describe_run(report, target, other)
         if target.about.predates_spec or other.about.predates_spec:
             raise CannotCheck(
                 f"tests are written for the interface of SGLang {RELEASES[-1]}. Use that, or a later one."
@@ -215,7 +216,7 @@ def export(options: Namespace, report: Report) -> None:
             raise CannotCheck(
                 "this fault needs two ranks, media or the linker, which an exported test lacks. Share the case file."
             )
-        shown = {each.violation.signature for each in other.perform(Run(case)).outcome.failures}
+        shown = {each.violation.signature for each in other.outcome(Run(case)).failures}
         search = Search(case, failure, target, None if failure.violation.signature in shown else other)
         if (source := search.test()) is None:
             advice = "Share the case file" if search.sound else "Give --base an SGLang without the fault"
@@ -224,7 +225,9 @@ def export(options: Namespace, report: Report) -> None:
     path = options.out / f"test_{name}_{hashlib.sha256(source.encode()).hexdigest()[:8]}.py"
     write_whole(path, source)
     passes = (
-        f"passes on {other.about.location}" if search.sound else "has not passed yet, since the base has the fault too"
+        f"passes on {other.about.tree.folder}"
+        if search.sound
+        else "has not passed yet, since the base has the fault too"
     )
     report.extra |= {"test": str(path), "passes_on_base": bool(search.sound)}
-    report.sections.append(f"wrote {path}\nIt fails on {target.about.location}, and {passes}.")
+    report.sections.append(f"wrote {path}\nIt fails on {target.about.tree.folder}, and {passes}.")

@@ -4,57 +4,75 @@ from __future__ import annotations
 
 import itertools
 import statistics
-import sys
-from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from random import Random
-from typing import Any
+from typing import Literal
+
+from msgspec import Struct
+from tqdm import tqdm
 
 from radixspec.campaigns import changes
-from radixspec.campaigns.targets import base_of, describe_run, head_of, start
+from radixspec.campaigns.campaign import Campaign, campaign_on
+from radixspec.campaigns.targets import acceptance_of, base_of, head_of, start
 from radixspec.differential.errors import CannotCheck
 from radixspec.differential.generate.gate import gate_cases, numbered_case
 from radixspec.differential.generate.mutants import mutants_of
-from radixspec.differential.runner.messages import Ran, Refused, Run, Trial, Tried
-from radixspec.differential.runner.target import Target
+from radixspec.differential.runner.messages import Run, Trial, Tried
+from radixspec.differential.runner.target import Target, expect
 from radixspec.differential.runner.tracing import CACHE_FILES, point
+from radixspec.options import MutateOptions
 from radixspec.reports.report import Report
 
 CASES_BEYOND_THE_GATE = 300  # a change that only they show counts as missed
-_PROGRESS_EVERY = 25
+Verdict = Literal["killed", "survived", "unchanged", "unreached"]
+
+
+class Row(Struct):
+    file: str
+    line: int
+    function: str
+    change: str
+    index: int
+    verdict: Verdict
+    check: str | None
+    seconds: float | None
+    seen_by_diff: bool
+    changed_in: int | None
+    cases: int
 
 
 class Unmutated:
     """Each case's behaviour and cost without a mutant, and the cases that execute each statement."""
 
-    def __init__(self, target: Target, report: Report, seed: int) -> None:
-        self.gate_size = len(gate_cases(seed, target.setup.tiers))
-        numbers = range(self.gate_size + CASES_BEYOND_THE_GATE)
+    def __init__(self, campaign: Campaign) -> None:
+        tiers, report = campaign.options.tiers, campaign.report
+        self.gate_size = len(gate_cases(0, tiers))
         self.reach: dict[int, list[tuple[int, int]]] = {}
         self.on_device: set[int] = set()
+        self.accepted: set[int] = set()
+        cases = [numbered_case(number, 0, tiers) for number in range(self.gate_size + CASES_BEYOND_THE_GATE)]
         costs = []
-        tasks = (Run(numbered_case(number, seed, target.setup.tiers), record=True) for number in numbers)
-        for number, (task, reply) in enumerate(target.perform_all(tasks)):
-            if isinstance(reply, Refused):
-                raise CannotCheck(reply.reason)
-            assert isinstance(reply, Ran)
-            outcome = reply.outcome
+        for number, outcome in enumerate(campaign.target.outcomes(Run(case, record=True) for case in cases)):
+            case, entry = cases[number], (number, outcome.digest())  # as a worker sees it, which knows no snapshot
+            campaign.acceptance.review(case, outcome, fresh=False)
             if (failure := outcome.worst()) and number < self.gate_size:
                 raise CannotCheck(f"the gate fails without a mutant: {failure.violation.summary}. Run check first.")
-            entry = number, outcome.digest()
             for each in outcome.points:
                 self.reach.setdefault(each, []).append(entry)
-            if task.case.config.tier == "device":
+            if case.config.tier == "device":
                 self.on_device |= outcome.points
+            if campaign.acceptance.recorded(case):
+                self.accepted.add(number)
             costs.append(outcome.seconds)
-            report.cases, report.steps = report.cases + 1, report.steps + outcome.steps
+            report.count(outcome)
+            report.cover(case, outcome)
         # Cases that do not execute the line run as they do here, so a trial leaves them out and they are added back.
         self.seconds_through = list(itertools.accumulate(costs))
 
 
-def mutate(options: Namespace, report: Report) -> None:
+def mutate(options: MutateOptions, report: Report) -> None:
     report.seed, head = options.seed, head_of(options)
     if "python" not in options.cores:
         raise CannotCheck("mutants are planted in Python code, and need the Python core. Add it to --cores.")
@@ -62,9 +80,12 @@ def mutate(options: Namespace, report: Report) -> None:
     if changed == {}:
         raise CannotCheck("the change touches no statement of the cache code, so there is nothing to mutate.")
     files = tuple(changed or CACHE_FILES)
-    with start(options, head, traced=files) as target:
-        describe_run(report, target)
-        package, unmutated = Path(target.about.location), Unmutated(target, report, seed=0)
+    with (
+        start(options, head, traced=files) as target,
+        campaign_on(target, report, options, acceptance_of(options, head)) as campaign,
+        tqdm(total=options.count, unit=" mutants", disable=None, leave=False) as bar,
+    ):
+        package, unmutated = Path(target.about.tree.folder), Unmutated(campaign)
         places = [
             (file, index)
             for file in files
@@ -74,66 +95,58 @@ def mutate(options: Namespace, report: Report) -> None:
             and options.lines in (None, "device" if point(file, mutant.line) in unmutated.on_device else "lower")
         ]
         Random(options.seed).shuffle(places)
-        rows: list[dict[str, Any]] = []
+        rows: list[Row] = []
         try:
             for row in _judged(target, package, unmutated, places, options.patience):
                 rows.append(row)
-                judged = sum(each["verdict"] in ("killed", "survived") for each in rows)
-                if row["verdict"] == "survived" or (row["verdict"] == "killed" and judged % _PROGRESS_EVERY == 0):
-                    print(f"{judged:4} judged, the last {row['verdict']}: {_told(row)}", file=sys.stderr)
-                if judged >= options.count:
+                bar.update(row.verdict in ("killed", "survived"))
+                if sum(each.verdict in ("killed", "survived") for each in rows) >= options.count:
                     break
         finally:
             _summarise(report, rows, len(places), options.patience)
     if changed:
-        report.unexecuted = changes.unexecuted(changed, unmutated.reach)
-        report.other_failures = report.extra["survived"]
+        report.unexecuted_lines = changes.unexecuted(changed, unmutated.reach)
+        report.other_failures = sum(row.verdict == "survived" for row in rows)
 
 
 def _judged(
     target: Target, package: Path, unmutated: Unmutated, places: list[tuple[str, int]], patience: int
-) -> Iterator[dict[str, Any]]:
+) -> Iterator[Row]:
     def trial(file: str, index: int) -> Trial:
         cases = unmutated.reach.get(point(file, mutants_of(package / file)[index].line), [])
-        return Trial(file, index, cases, unmutated.gate_size, patience, seed=0)
+        return Trial(file, index, cases, unmutated.accepted, unmutated.gate_size, patience, seed=0)
 
-    for task, tried in target.perform_all(itertools.starmap(trial, places)):
-        if isinstance(tried, Refused):
-            raise CannotCheck(tried.reason)
-        assert isinstance(tried, Tried)
+    for task, reply in target.perform_all(itertools.starmap(trial, places)):
+        tried = expect(Tried, reply)
         mutant, caught, changed = mutants_of(package / task.file)[task.index], tried.failed_in, tried.changed_in
-        quiet = "unchanged" if task.cases else "unreached"
-        yield {
-            "file": task.file,
-            "line": getattr(mutant.original, "lineno", mutant.line),
-            "function": mutant.function.name,
-            "change": mutant.change,
-            "index": task.index,
-            "verdict": "killed" if caught is not None else quiet if changed is None else "survived",
-            "check": tried.check or None,
-            "seconds": None if caught is None else round(unmutated.seconds_through[caught], 2),
-            "seen_by_diff": changed is not None and changed < unmutated.gate_size,
-            "changed_in": changed,
-            "cases": tried.cases,
-        }
+        quiet: Verdict = "unchanged" if task.cases else "unreached"
+        yield Row(
+            file=task.file,
+            line=getattr(mutant.original, "lineno", mutant.line),
+            function=mutant.function.name,
+            change=mutant.change,
+            index=task.index,
+            verdict="killed" if caught is not None else quiet if changed is None else "survived",
+            check=tried.check or None,
+            seconds=None if caught is None else round(unmutated.seconds_through[caught], 2),
+            seen_by_diff=changed is not None and changed < unmutated.gate_size,
+            changed_in=changed,
+            cases=tried.cases,
+        )
 
 
-def _told(row: dict[str, Any]) -> str:
-    return f"{row['file']}:{row['line']} {row['function']}: {row['change']}"
-
-
-def _summarise(report: Report, rows: list[dict[str, Any]], possible: int, patience: int) -> None:
-    tally = Counter(row["verdict"] for row in rows)
-    judged, seen = tally["killed"] + tally["survived"], sum(row["seen_by_diff"] for row in rows)
+def _summarise(report: Report, rows: list[Row], possible: int, patience: int) -> None:
+    tally = Counter[str](row.verdict for row in rows)
+    judged, seen = tally["killed"] + tally["survived"], sum(row.seen_by_diff for row in rows)
     counts = {verdict: tally[verdict] for verdict in ("killed", "survived", "unchanged", "unreached")}
-    report.extra |= counts | {"kill_rate": tally["killed"] / judged if judged else None, "mutants": rows}
-    lines = [f"survived  {_told(row)}" for row in rows if row["verdict"] == "survived"]
+    report.extra = {**counts, "kill_rate": tally["killed"] / judged if judged else None, "mutants": rows}
+    lines = [f"survived  {it.file}:{it.line} {it.function}: {it.change}" for it in rows if it.verdict == "survived"]
     lines.append(f"{len(rows):,} of {possible:,} possible mutants were drawn, and {judged} changed behaviour")
     if judged:
         lines.append(
             f"check kills {tally['killed']} ({tally['killed'] / judged:.1%}), diff sees {seen} ({seen / judged:.1%})"
         )
-    if times := sorted(row["seconds"] for row in rows if row["verdict"] == "killed"):
+    if times := sorted(row.seconds for row in rows if row.seconds is not None):
         lines.append(f"CPU time to a kill: median {statistics.median(times):.1f} s, longest {times[-1]:.1f} s")
     lines.append(
         f"not counted: {tally['unreached']} on lines that no case executes, and {tally['unchanged']} that changed "

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from argparse import Namespace
 from dataclasses import asdict, dataclass, replace
-from typing import Any
 
 from radixspec.differential.errors import CannotCheck
 from radixspec.differential.formats.config import MAX_POOL_TOKENS
 from radixspec.models.serving import capacity
 from radixspec.models.serving.capacity import Sizing, Survivors
+from radixspec.options import CapacityOptions
 
 MOST_CHUNKS = 100_000
 MOST_CHAINS = 50_000
@@ -19,7 +18,7 @@ NO_CHUNKING = -1
 _MOST_CHAINS_NAMED = 8
 
 
-def sizing_of(options: Namespace) -> Sizing:
+def sizing_of(options: CapacityOptions) -> Sizing:
     chunk, tokens = options.chunked_prefill_size, options.chain_tokens
     if chunk == 0:
         raise CannotCheck("--chunked-prefill-size is 0. Give a positive size, or -1 for no chunking.")
@@ -74,7 +73,7 @@ class Forecast:
     def chains_losing_repeats(self) -> list[int]:
         return self.chains_hitting_less_than([self.sizing.chain_tokens] * self.sizing.chains)
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, object]:
         return {
             "tier": "device",
             "sizing": asdict(self.sizing),
@@ -97,7 +96,7 @@ class Forecast:
             f"branch    from token {sizing.branch_point:,} of the oldest chain hits {found.branch_hit:,} tokens; "
             f"KV is resident for {resident:,}",
             f"repeats   chains that lose even an exact repeat: {_named(self.chains_losing_repeats)}"
-            + f" (for lack of a state: {_named(stateless)})" * bool(stateless),
+            + (f" (for lack of a state: {_named(stateless)})" if stateless else ""),
             f"lost      {found.lost_tokens:,} of {sum(found.resident):,} resident KV tokens, for lack of a state",
             *self._advice(),
             "scope     the device tier only, at page size 1, with one request at a time",
@@ -119,7 +118,7 @@ class Forecast:
 
 def _named(chains: list[int]) -> str:
     more = len(chains) - _MOST_CHAINS_NAMED
-    return (", ".join(map(str, chains[:_MOST_CHAINS_NAMED])) or "none") + f" and {more:,} more" * (more > 0)
+    return (", ".join(map(str, chains[:_MOST_CHAINS_NAMED])) or "none") + (f" and {more:,} more" if more > 0 else "")
 
 
 def forecast(sizing: Sizing) -> Forecast:

@@ -1,41 +1,88 @@
 """A finding, told so that a maintainer can follow it without knowing this project."""
 
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
 import msgspec
 
+from radixspec.differential.compare.frames import Frame
+from radixspec.differential.compare.outcome import Failure
 from radixspec.differential.formats import operations as ops
+from radixspec.differential.formats.case import Case
 from radixspec.differential.formats.config import Config
 from radixspec.invariants.observation import show_namespace, show_tokens
 from radixspec.invariants.violation import LABELS
 
 from .report import Finding
 
+INDENT = " " * 6
 MOST_STEPS_TOLD = 12
+LONGEST_OPERATION = 160
+LONGEST_LINE = 600  # but a command is never cut
 _IN_THE_HEADLINE = ("page", "window", "mamba", "write_policy")
 
 
-def tell(finding: Finding, version: str, rerun: str) -> str:
-    failure, case = finding.failure, finding.case
-    violation = failure.violation
-    label = "KNOWN" if failure.known else "FAIL "
-    cores = f"{failure.core} core{'s' * (' and ' in failure.core)}"
-    lines = [
-        f"{label} {violation.kind} / {violation.check}: {violation.summary}",
-        f"      {cores}, sglang {version}; {tell_config(case.config)}",
-        "",
-    ]
-    steps = list(enumerate((case.ops + ops.ENDING)[: failure.step + 1]))
+class Shown(NamedTuple):
+    """A failure in its case."""
+
+    case: Case
+    failure: Failure
+    frames: Sequence[Frame] = ()
+    has_steps: bool = True  # False: it was seen in another case
+
+    @property
+    def steps(self) -> list[tuple[int, ops.Op]]:
+        return list(enumerate((self.case.ops + ops.ENDING)[: self.failure.step + 1])) if self.has_steps else []
+
+
+def finding_of(shown: Shown, path: Path, version: str, rerun: str, remark: str = "") -> Finding:
+    failure, violation = shown.failure, shown.failure.violation
+    summary, details = clipped(violation.summary), tuple(map(clipped, violation.details))
+    cores = f"{failure.core} cores" if " and " in failure.core else f"{failure.core} core"
+    scope = f"{INDENT}{cores}, sglang {version}; {tell_config(shown.case.config)}"
+    ending = (INDENT + line for line in (*details, clipped(remark), rerun) if line)
+    return Finding(
+        kind=violation.kind,
+        check=violation.check,
+        field=violation.field,
+        summary=summary,
+        details=details,
+        story=story(
+            bool(failure.known), f"{violation.kind} / {violation.check}: {summary}", scope, *_steps(shown), *ending
+        ),
+        known=bool(failure.known),
+        id=failure.known,
+        case=str(path),
+        rerun=rerun,
+        ops=len(shown.case.ops),
+        core=failure.core,
+    )
+
+
+def story(known: bool, headline: str, *lines: str) -> str:
+    return "\n".join(map(printable, [f"{'KNOWN' if known else 'FAIL '} {headline}", *lines]))
+
+
+def _steps(shown: Shown) -> list[str]:
+    steps, lines = shown.steps, [""]
     if len(steps) > MOST_STEPS_TOLD:
         lines.append(f"     ({len(steps) - MOST_STEPS_TOLD} earlier operations are in the case file)")
     told = [(index, tell_operation(op)) for index, op in steps[-MOST_STEPS_TOLD:]]
     width = min(max((len(text) for _, text in told), default=0), 52)
     for index, text in told:
-        remark = finding.frames[index].remark if index < len(finding.frames) else ""
-        marker = "<- here" if index == failure.step else ""
+        remark = clipped(shown.frames[index].remark, LONGEST_OPERATION) if index < len(shown.frames) else ""
+        marker = "<- here" if index == shown.failure.step else ""
         lines.append(f"{index + 1:3}  {text:{width}}  {'  '.join(filter(None, [remark, marker]))}".rstrip())
-    lines.append("")
-    lines += [f"      {detail}" for detail in (*violation.details, finding.reason) if detail]
-    lines.append(f"      {rerun}")
-    return "\n".join(map(printable, lines))
+    return [*lines, ""] if told else []
+
+
+def clipped(text: str, longest: int = LONGEST_LINE) -> str:
+    return text if len(text) <= longest else f"{text[: longest - 4]} ..."
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def printable(line: str) -> str:
@@ -45,7 +92,7 @@ def printable(line: str) -> str:
 
 def tell_config(config: Config) -> str:
     parts = ["+".join(LABELS[component] for component in config.settings().components), f"page {config.page}"]
-    parts += [f"window {config.window}"] * bool(config.window) + [f"{config.mamba}"] * bool(config.mamba)
+    parts += filter(None, [f"window {config.window}" if config.window else None, config.mamba])
     parts.append(config.write_policy or "no host tier")
     default = Config()
     for name, value in msgspec.structs.asdict(config).items():
@@ -60,10 +107,13 @@ def _key(key: ops.Key) -> str:
 
 
 def _prompt(prompt: ops.Prompt) -> str:
-    notes = [f"priority {prompt.priority}"] * bool(prompt.priority) + ["and finish"] * prompt.ends_at_prefill
-    notes += [f"then {prompt.first_output}"] * (prompt.first_output != 1)
-    notes += [f"session {prompt.session}"] * bool(prompt.session)
-    return " ".join([prompt.request, _key(prompt.key), *(f"({note})" for note in notes)])
+    notes = {
+        f"priority {prompt.priority}": prompt.priority,
+        "and finish": prompt.ends_at_prefill,
+        f"then {prompt.first_output}": prompt.first_output != 1,
+        f"session {prompt.session}": prompt.session,
+    }
+    return " ".join([prompt.request, _key(prompt.key), *(f"({note})" for note, holds in notes.items() if holds)])
 
 
 def tell_operation(op: ops.Op) -> str:
@@ -101,7 +151,9 @@ def tell_operation(op: ops.Op) -> str:
             words = [_MEANING[type(op)]]
     if (rank := getattr(op, "rank", None)) is not None:
         words.append(f"on rank {rank}")
-    return f"{op.__struct_config__.tag!s:7} " + " ".join(str(word) for word in words if word)
+    return clipped(
+        f"{op.__struct_config__.tag!s:7} " + " ".join(str(word) for word in words if word), LONGEST_OPERATION
+    )
 
 
 _MEANING = {

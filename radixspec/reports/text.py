@@ -1,120 +1,107 @@
 """A report in words."""
 
 import textwrap
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator
+from itertools import groupby
 
-from radixspec.campaigns.changes import Lines, list_lines
+from .report import Report
+from .story import INDENT, plural, printable
+from .work import ALL
 
-from .report import Finding, Refutation, Report
-from .story import tell
-
-_INDENT = " " * 6
 _WIDTH = 120
-Rerun = Callable[[Path], str]  # the command line that runs a case again
+_MOST_FILES_NAMED = 3
+_NOT_GATES = ("export", "bisect", "capacity")  # they have no verdict to give, unless something is wrong
 
 
-def told(report: Report, command: str, rerun: Rerun) -> tuple[dict[str, Any], str]:
-    """The report's JSON, with each finding's story in it, and the text for a terminal."""
-    document = report.as_json()
-    stories = [_told(finding, report, rerun(finding.path)) for finding in report.findings]
-    stories += map(_refutation, report.unwitnessed)
-    for finding, story in zip(document["findings"], stories, strict=True):
-        finding["story"] = story
-    sections = report.sections + unexecuted_section(report.unexecuted)
-    document |= {
-        "command": command,
-        "sections": sections,
-        "summary": _summary(report),
-        "notes": _notes(report, command),
-    }
-    shown = [finding["story"] for finding in document["findings"] if command == "replay" or not finding["known"]]
-    if report.forecast:
-        lines = report.forecast.lines() + [f"verified  {note}" for note in report.notes]
-        return document, "\n\n".join(["\n".join(lines), *shown])
-
-    lines = [] if command == "replay" else _known(report)
-    if command in ("check", "fuzz") and report.steps and not report.failures:
-        counts = ", ".join(f"{name} {count}" for name, count in sorted(report.situations.items()))
-        unused = [f"{name} never exercised: {', '.join(names)}" for name, names in report.unexercised.items() if names]
-        lines += [textwrap.fill(line, _WIDTH, subsequent_indent="  ") for line in (f"reached: {counts}", *unused)]
-    lines += [f"note: {note}" for note in document["notes"]]
-    lines += [document["summary"]] * bool(report.about and command not in ("export", "mutate"))
-    blocks = [_obligations(report)] * (command == "prove") + shown + sections
-    return document, "\n\n".join([*blocks, "\n".join(lines)]).strip()
+def render(report: Report, verbose: bool = False) -> str:
+    shown = report.findings if report.command == "replay" else report.new
+    blocks = [*(finding.story for finding in shown), *report.sections]
+    if verbose:
+        blocks += ["\n".join(known_lines(report)), *unexecuted_section(report), _reached(report)]
+    if report.trees:
+        blocks.append("\n".join([summary(report), *(f"{INDENT}note: {printable(note)}" for note in notes(report))]))
+    return "\n\n".join(filter(None, blocks))
 
 
-def render_merged(document: dict[str, Any]) -> str:
-    stories = [finding["story"] for finding in document["findings"] if not finding["known"]]
-    return "\n\n".join([*stories, *document["sections"], document["summary"]])
-
-
-def unexecuted_section(lines: Lines | None) -> list[str]:
-    if not lines:
-        return [] if lines is None else ["every changed statement of the cache code was executed"]
-    return [
-        "\n".join(
-            ["changed, and executed by no case:", *(f"  {file}: {list_lines(own)}" for file, own in lines.items())]
-        )
-    ]
-
-
-def _notes(report: Report, command: str) -> list[str]:
-    notes = [f"{each.name} was {each.method}" for each in report.obligations if "cannot be" in each.method]
-    notes += [f"known finding {name} no longer reproduces; its entry can go" for name in report.stale]
-    notes += [f"{count} cases were skipped: this SGLang lacks {name}" for name, count in report.skipped.items()]
-    if report.about and report.about.predates_spec and command != "diff":
-        notes.append("this SGLang is older than the spec, so it is judged by contracts, parity and proofs alone")
-    if report.about and report.about.rust_binary and command not in ("export", "capacity"):
-        notes.append(f"Rust core: {report.about.rust_binary}")
-    return notes + report.notes
-
-
-def _obligations(report: Report) -> str:
-    return "\n".join(
-        f"{each.status:9} {each.name}\n{'':9}   {each.method}; {each.bounds}" for each in report.obligations
-    )
-
-
-def _told(finding: Finding, report: Report, rerun: str) -> str:
-    firsts = [refutation.refuted[0] for refutation in report.witnessed_by(finding)]
-    refutes = [f"{_INDENT}{first.obligation} fails too, for {first.where}" for first in firsts]
-    return "\n".join([tell(finding, report.version, rerun), *refutes])
-
-
-def _refutation(refutation: Refutation) -> str:
-    first, *others = refutation.refuted
-    lines = first.lines + [f"{other.obligation} fails too, for {other.where}" for other in others]
-    return f"\n{_INDENT}".join(
-        [f"{'KNOWN' if refutation.known else 'FAIL '} {first.counterexamples[0].kind} / {first.obligation}", *lines]
-    )
-
-
-def _known(report: Report) -> list[str]:
-    lines = []
-    for finding in report.findings:
-        if name := finding.failure.known:
-            violation = finding.failure.violation
-            lines.append(f"known {violation.kind} / {violation.check}: {name} ({finding.cases} cases)")
-    for refutation in report.refutations:
-        if refutation.known:
-            first = refutation.refuted[0]
-            lines.append(f"known {first.counterexamples[0].kind} / {first.obligation}: {refutation.known}")
-    return lines
-
-
-def _summary(report: Report) -> str:
-    found = f"{report.failures} new finding{'s' * (report.failures != 1)}"
-    scope = [
-        f"sglang {report.version}",
-        f"cores {'+'.join(report.cores)}",
-        f"tiers {'+'.join(report.tiers)}",
-        report.device,
-    ]
-    scope += [f"seed {report.seed}"] * (report.seed is not None) + ["interrupted"] * report.interrupted
-    scope += [f"shard {report.shard}"] * (report.shard.count > 1)
-    work = [f"{report.steps:,} steps of {report.cases:,} case{'s' * (report.cases != 1)}"]
+def summary(report: Report) -> str:
+    """The verdict, what it is about, and what it leaves out."""
+    work = [f"{plural(report.steps, 'step')} in {plural(report.cases, 'case')}"] if report.cases else []
     if report.obligations:
-        work = work * bool(report.cases) + [f"{len(report.obligations)} obligations"]
-    return f"{report.verdict.upper()}  {found} in {' and '.join(work)}, {report.seconds:.0f} s ({', '.join(scope)})"
+        work.append(plural(len(report.obligations), "proof obligation"))
+    found = plural(report.failures, "new finding") if report.failures else ""
+    word = "DONE" if report.command in _NOT_GATES and report.verdict == "pass" else report.verdict.upper()
+    headline = f"{word:5} " + ", ".join(filter(None, [found, " and ".join(work), f"{report.seconds:.0f} s"]))
+    return f"\n{INDENT}".join(map(printable, [headline, *_scope(report), *_left_out(report)]))
+
+
+def _scope(report: Report) -> Iterator[str]:
+    for side, tree in report.trees.items():
+        yield f"base: {tree}" if side == "base" else str(tree)
+    cores = [f"rust ({report.rust_binary})" if core == "rust" and report.rust_binary else core for core in report.cores]
+    scope = [f"cores {' and '.join(cores)}", f"tiers {'+'.join(report.tiers)}", report.device]
+    if report.seed is not None:
+        scope.append(f"seed {report.seed}")
+    if report.shard.of > 1:
+        scope.append(f"shard {report.shard}")
+    yield ", ".join(scope)
+    if report.environment:
+        yield f"inherited: {', '.join(report.environment)}"
+    if (known := len(report.findings) - len(report.new)) and report.command != "replay":
+        yield f"{plural(known, 'known finding')} (--verbose lists them)"
+
+
+def _left_out(report: Report) -> Iterator[str]:
+    missed = [f"{plural(count, 'case')}, since this SGLang lacks {name}" for name, count in report.skipped.items()]
+    missed += [f"{count:,} {what}" for what, count in report.passed_over.items()]
+    if coverage := report.coverage.get(ALL):
+        cut_short = coverage.cases - coverage.whole - sum(report.skipped.values())
+        missed += [f"the rest of {plural(cut_short, 'case')} that a fault cut short"] if cut_short else []
+    if report.accepted_by_pattern:
+        missed.append(f"the spec, past an accepted difference in {plural(report.accepted_by_pattern, 'fresh case')}")
+    if lines := report.unexecuted_lines:
+        files = ", ".join(lines) if len(lines) <= _MOST_FILES_NAMED else f"{len(lines)} files"
+        missed.append(f"{plural(sum(map(len, lines.values())), 'changed statement')} in {files}")
+    return (f"not checked: {each}" for each in missed)
+
+
+def stale_notes(report: Report) -> list[str]:
+    return [
+        f"known finding {name} no longer reproduces; `radixspec accept --mended {name}` keeps it from coming back"
+        for name in report.stale_known_findings
+    ]
+
+
+def notes(report: Report) -> list[str]:
+    return list(dict.fromkeys([*stale_notes(report), *report.notes]))
+
+
+def known_lines(report: Report) -> list[str]:
+    known = (finding for finding in report.findings if finding.known)
+    return [
+        printable(f"known {it.kind} / {it.check}: {it.id} ({plural(it.cases, 'case') if it.cases else 'proof'})")
+        for it in known
+    ]
+
+
+def unexecuted_section(report: Report) -> list[str]:
+    if report.unexecuted_lines is None:
+        return []
+    files = [f"  {file}: {_ranges(lines)}" for file, lines in report.unexecuted_lines.items()]
+    if not files:
+        return ["every changed statement of the cache code was executed"]
+    return ["\n".join(["changed, and executed by no case:", *files])]
+
+
+def _ranges(lines: list[int]) -> str:
+    runs = [[line for _, line in run] for _, run in groupby(enumerate(lines), lambda pair: pair[1] - pair[0])]
+    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
+def _reached(report: Report) -> str:
+    lists = {
+        "reached": [f"{name} {count}" for name, count in sorted(report.situations.items())],
+        "judged / excused": [f"{name} {it.judged} / {it.excused}" for name, it in sorted(report.checks.items())],
+        **{f"{name} never exercised": names for name, names in report.unexercised.items()},
+    }
+    lines = (f"{title}: {', '.join(items)}" for title, items in lists.items() if items)
+    return "\n".join(textwrap.fill(line, _WIDTH, subsequent_indent="  ") for line in lines)
