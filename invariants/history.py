@@ -1,119 +1,227 @@
-"""The harness's own record of the requests. Duties are judged from it, never from the spec's tree."""
+"""The harness's own record of the requests. Checks are judged from it, never from the spec's tree."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from radixspec.models.events import (
+    CommitBackup,
+    CommitLoad,
+    Event,
+    EvictHost,
+    FinishLoad,
+    Insert,
+    Match,
+    NextVictim,
+    PlanBackup,
+    Reset,
+)
 from radixspec.models.serving import requests
 from radixspec.models.serving.requests import Published, Request, Serving
-from radixspec.models.state import MAMBA, Prefix
+from radixspec.models.state import FULL, MAMBA, Prefix
 
-from .observation import Call, Observation, Snapshot, flatten
+from .activities import (
+    Admission,
+    Checkpoint,
+    Decode,
+    DecodeRoom,
+    E,
+    Enqueue,
+    Eviction,
+    Forward,
+    LinkedLoad,
+    Lookup,
+    NextChunk,
+    QueueWrite,
+    Retract,
+    flatten,
+)
+from .observation import Observation, Snapshot
 from .stamps import stamps_of
 
 
-class Checkpoint(NamedTuple):
-    call: Call
-    request: Request
+class Publication(NamedTuple):
+    checkpoint: Checkpoint
+    request: Request  # as it was before
     expected: list[Published]
-    windows_were_held: bool
+    made: list[Published]
+
+
+@dataclass
+class Tally:
+    """By rule: how often it gave a verdict, and how often something rightly kept it from one."""
+
+    judged: Counter[str] = field(default_factory=Counter)
+    excused: Counter[str] = field(default_factory=Counter)
+
+    def count(self, rule: str, is_judged: bool) -> None:
+        (self.judged if is_judged else self.excused)[rule] += 1
 
 
 @dataclass
 class Step:
-    """One step, as every checker sees it."""
+    """One step, as every check sees it."""
 
+    history: History
     serving: Serving
+    operation: str
     before: Snapshot
     seen: Observation
-    calls: list[Call]  # flattened
-    requests: dict[str, Request]
-    writers: dict[int, tuple[Prefix, int]]  # by stamp: the text and the position that it was computed for
-    checkpoints: list[Checkpoint] = field(default_factory=list)
-    lookups: list[tuple[Call, Prefix]] = field(default_factory=list)  # each with the key that it should use
-    rooms: list[tuple[Call, list[int]]] = field(default_factory=list)  # each with its requests' lengths
-    marks: set[str] = field(default_factory=set)  # situations that only a checker can tell
-    operation: str = ""
+    calls: list[Event]  # flattened
+    by_kind: dict[type[Event], list[Event]] = field(default_factory=lambda: defaultdict(list))
+    publications: list[Publication] = field(default_factory=list)
+    lookups: list[tuple[Lookup, Prefix]] = field(default_factory=list)  # each with the key that it should use
+    rooms: list[tuple[DecodeRoom, list[int]]] = field(default_factory=list)  # each with its requests' lengths
+    marks: set[str] = field(default_factory=set)  # situations that only a check can tell
 
     @property
     def after(self) -> Snapshot:
         return self.seen.snapshot
 
-    def named(self, *names: str) -> list[Call]:
-        return [call for call in self.calls if call.name in names]
+    def of(self, kind: type[E]) -> list[E]:
+        return self.by_kind.get(kind, [])  # type: ignore[return-value]
+
+    def has(self, *kinds: type[Event]) -> bool:
+        return not self.by_kind.keys().isdisjoint(kinds)
+
+    def text(self, request: str) -> Prefix:
+        return self.history.requests[request].text(self.serving)
+
+    def page_of(self, stamps: Iterable[int]) -> Prefix | None:
+        """The prefix that ends with the page which holds these."""
+        writers = (self.history.writers[stamp] for stamp in stamps if stamp in self.history.writers)
+        text, last = max(writers, key=lambda writer: writer[1], default=(None, 0))
+        page = self.serving.tree.page
+        return text and text.cut((last + 1) // page * page)
+
+    def slots_to_decode(self, lengths: list[int]) -> int:
+        page = self.serving.tree.page
+        return page * sum(length % page == 0 for length in lengths)
+
+    def backups_without_room(self) -> list[Prefix]:
+        """The nodes whose backup was planned, met a full host pool, and was not made at the next try."""
+        planned: list[Prefix] = []
+        refused: set[Prefix] = set()
+        for_good: set[Prefix] = set()  # an eviction went on without them
+        for call in self.calls:
+            if isinstance(call, PlanBackup):
+                planned.append(call.node)
+            elif isinstance(call, NextVictim):
+                planned.clear()
+                for_good |= refused
+            elif is_refusal(call):
+                refused.update(planned)
+            elif isinstance(call, CommitBackup):
+                refused.discard(call.node)
+                planned = [node for node in planned if node != call.node]
+        return list(refused | for_good)
 
 
-def published_by(checkpoint: Call) -> list[Published]:
-    inserts = [call.args for call in checkpoint.inner if call.name == "insert" and call.args["key"].units]
-    return [Published(*(args[name] for name in Published._fields)) for args in inserts]
+def is_refusal(call: Event) -> bool:
+    """The host had no room for a backup."""
+    return (isinstance(call, EvictHost) and call.fell_short) or (isinstance(call, QueueWrite) and not call.queued)
 
 
-def _slot_was_near(checkpoint: Call) -> bool:
-    """Whether its eviction was right to come up empty is for the eviction's own duty to say."""
-    in_vain = any(call.name == "eviction" and not call.result["evicted"].get(MAMBA) for call in checkpoint.inner)
-    return bool(checkpoint.result["states_left"]) and not in_vain
+def _slot_was_near(checkpoint: Checkpoint) -> bool:
+    """Whether its eviction was right to come up empty is for the eviction's own check to say."""
+    in_vain = any(not eviction.evicted.get(MAMBA) for eviction in checkpoint.within(Eviction))
+    return bool(checkpoint.states_left) and not in_vain
 
 
 class History:
-    def __init__(self, serving: Serving, predates_spec: bool) -> None:
-        self.serving, self.predates_spec = serving, predates_spec
+    def __init__(self, serving: Serving) -> None:
+        self.serving, self.tally, self.latest = serving, Tally(), Snapshot()
         self.requests: dict[str, Request] = {}
-        self.writers: dict[int, tuple[Prefix, int]] = {}
-        self.on_device: dict[str, int] = {}  # by request: what its latest lookup found there
-        self.latest = Snapshot()
+        self.writers: dict[int, tuple[Prefix, int]] = {}  # by stamp: the text and the position that it was computed for
+        self.keys: dict[str, Prefix] = {}  # by request: what it last looked up
+        self.on_device: dict[str, int] = {}  # by request: how much of that it found there
+        self.loading: dict[Prefix, int] = {}  # by the end of a load-back in flight: how much Full KV it carries
+        self.chunk_room: dict[str, int | None] = {}
+        self.cut_by_memory: set[str] = set()  # the requests whose chunks a lack of memory has put off the page grid
+        self.off_grid_states: set[int] = set()  # the stamps of the states that those saved
 
     def advance(self, seen: Observation, operation: str) -> Step:
-        step = Step(self.serving, self.latest, seen, list(flatten(seen.calls)), self.requests, self.writers)
-        step.operation, self.latest = operation, seen.snapshot
-        for call in step.calls:
-            if "request" in call.args:
-                self._follow(call, step)
-            elif call.name == "decode_room" and call.result["free"]:
-                step.rooms.append((call, [self.requests[name].computed for name in call.args["requests"]]))
-            elif call.name == "decode":
-                for name in call.args["requests"]:
-                    requests.start_decode_step(self.serving, self.requests[name], call.args["draft"])
+        step = Step(self, self.serving, operation, self.latest, seen, list(flatten(seen.calls)))
+        self.latest = seen.snapshot
+        for event in step.calls:
+            step.by_kind[type(event)].append(event)
+            self._follow(event, step)
         return step
 
-    def _follow(self, call: Call, step: Step) -> None:
-        args, name = call.args, call.args["request"]
-        if call.name == "enqueue":
-            self.requests[name] = Request(args["namespace"], args["tokens"], len(args["tokens"]), args["priority"])
-        request = self.requests[name]
-        match call.name:
-            case "lookup":
-                step.lookups.append((call, request.lookup_key(self.serving)))
-                found = next((inner.result for inner in call.inner if inner.name == "match"), {})
-                self.on_device[name] = call.result["on_device"]
-                request.swa_branch, request.mamba_branch = found.get("swa_branch"), found.get("mamba_branch")
-            case "admission" if call.result["admitted"]:
-                request.shared = request.computed = call.result["hit"]
-                request.locked = frozenset(self.serving.tree.components)
-                # Storage can show a longer branch than the tree did.
-                request.swa_branch = call.result.get("storage_branch", request.swa_branch)
-                if any(inner.name == "linked_load" for inner in call.inner):
-                    requests.load_from_store(self.serving, request, self.on_device[name])
-            case "forward":
-                request.tracked_before = request.tracked if args["tracked"] else request.tracked_before
-                request.computed, request.tracked = args["end"], args["tracked"] or request.tracked
-                request.tokens += args["output"]
-                text = request.text(self.serving)
-                own = stamps_of(text)
-                self.writers.update((own[at], (text, at)) for at in range(args["start"], args["end"]))
-            case "checkpoint":
-                held = request.locked.issuperset(self.serving.tree.windows)
-                if args["stop"]:
-                    requests.stop_at(self.serving, request, args["stop"])
-                # A checkpoint is optional: it is skipped when no slot can be had for the state.
-                had_slot = (
-                    args["finished"] or any(inner.name == "insert" for inner in call.inner) or _slot_was_near(call)
-                )
-                expected = requests.checkpoint(self.serving, request, args["finished"], bool(had_slot))
-                if self.predates_spec:
-                    expected = published_by(call)  # when to publish was decided otherwise then
-                step.checkpoints.append(Checkpoint(call, request, expected, held))
-            case "retract":
-                self.requests[name] = Request(
-                    request.namespace, request.tokens, request.prompt_length, request.priority
-                )
+    def _follow(self, event: Event, step: Step) -> None:
+        match event:
+            case Enqueue():
+                self.requests[event.request] = Request(event.namespace, event.tokens, len(event.tokens), event.priority)
+            case Retract():
+                old = self.requests[event.request]
+                self.requests[event.request] = Request(old.namespace, old.tokens, old.prompt_length, old.priority)
+            case Lookup():
+                self._lookup(event, step)
+            case Admission(admitted=True):
+                self._admit(event)
+            case NextChunk():
+                self.chunk_room[event.request] = event.room
+            case Forward():
+                self._forward(event)
+            case Checkpoint():
+                self._checkpoint(event, step)
+            case DecodeRoom() if event.free:
+                step.rooms.append((event, [self.requests[name].computed for name in event.requests]))
+            case Decode():
+                for name in event.requests:
+                    requests.start_decode_step(self.serving, self.requests[name], event.draft)
+            case CommitLoad():
+                self.loading[event.node] = max(self.loading.get(event.node, 0), len(event.slots.get(FULL, ())))
+            case FinishLoad():
+                self.loading.pop(event.node, None)
+            case Reset():
+                self.loading.clear()
+
+    def _lookup(self, lookup: Lookup, step: Step) -> None:
+        request = self.requests[lookup.request]
+        self.keys[lookup.request], self.on_device[lookup.request] = request.lookup_key(self.serving), lookup.on_device
+        step.lookups.append((lookup, self.keys[lookup.request]))
+        for match in lookup.within(Match)[:1]:
+            request.swa_branch, request.mamba_branch = match.result.swa_branch, match.result.mamba_branch
+
+    def _admit(self, admission: Admission) -> None:
+        request = self.requests[admission.request]
+        request.shared = request.computed = admission.hit
+        request.locked = frozenset(self.serving.tree.components)
+        if self.serving.tree.buffer_only:
+            request.swa_branch = admission.storage_branch
+        if admission.within(LinkedLoad):
+            requests.load_from_store(self.serving, request, self.on_device[admission.request])
+
+    def _forward(self, forward: Forward) -> None:
+        name, request, page = forward.request, self.requests[forward.request], self.serving.tree.page
+        if forward.tracked:
+            request.tracked_before, request.tracked = request.tracked, forward.tracked
+        request.computed = forward.end
+        request.tokens += forward.output
+        text = request.text(self.serving)
+        own = stamps_of(text)
+        self.writers.update((own[at], (text, at)) for at in range(forward.start, forward.end))
+        if name in self.cut_by_memory and forward.tracked and forward.tracked % page == forward.start % page > 0:
+            self.off_grid_states.add(own[forward.tracked - 1])
+        room, length = self.chunk_room.pop(name, 0), forward.end - forward.start
+        if not forward.output and room in (None, length):
+            self.cut_by_memory.add(name)
+        elif forward.output or length % page:
+            self.cut_by_memory.discard(name)
+
+    def _checkpoint(self, checkpoint: Checkpoint, step: Step) -> None:
+        request, inserts = self.requests[checkpoint.request], checkpoint.within(Insert)
+        before = replace(request)
+        if checkpoint.stop:
+            requests.stop_at(self.serving, request, checkpoint.stop)
+        # A checkpoint is optional: it is skipped when no slot can be had for the state.
+        had_slot = checkpoint.finished or bool(inserts) or _slot_was_near(checkpoint)
+        expected = requests.checkpoint(self.serving, request, checkpoint.finished, had_slot)
+        made = [Published(it.key, it.shared, it.floor, it.counted, it.priority) for it in inserts if it.key.units]
+        # What to publish is policy. The contracts follow what was published.
+        request.shared = max([before.shared, *(len(published.key.units) for published in made)])
+        step.publications.append(Publication(checkpoint, before, expected, made))

@@ -1,35 +1,94 @@
-"""Every invariant, applied to one rank's steps in order."""
+"""Every check, applied to one rank's steps in order."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
+from radixspec.models.events import Event
 from radixspec.models.serving.requests import Serving
 
-from . import checkpoints, content, eviction, hits, host_room, locks, ownership, structure, transfers
 from .history import History, Step
 from .observation import Observation
+from .policy import copies, evictions, host_room, linked_store, publishing, reuse, staging
+from .safety import (
+    checkpoints,
+    content,
+    events,
+    eviction,
+    hits,
+    linker,
+    locks,
+    ownership,
+    prefetches,
+    storage,
+    structure,
+    transfers,
+    write_back,
+)
 from .violation import Violation
 
-Duty = Callable[[Step], Iterator[Violation]]
+Check = Callable[[Step], Iterator[Violation]]
+
+
+class Scope(NamedTuple):
+    """What decides which checks apply, beyond the cache's own options."""
+
+    every_step: bool = True  # some checks compare the states before and after one operation
+    has_spec: bool = True  # older releases have other policies, and publish otherwise
+    kv_events: bool = False
+    storage: bool = False  # on one rank only, since a failure on another can cost this one a page
+    linker: str | None = None
+    prefetch_policy: str = "wait_complete"
+
+
+def _checks(serving: Serving, scope: Scope) -> Iterator[tuple[str, Check]]:
+    """Causes come before their symptoms, since the first violation is the one that is told."""
+    settings, single = serving.tree, scope.every_step
+    has_host_cache = bool(settings.write_policy) and not settings.buffer_only
+    has_storage, waits = single and scope.storage, scope.prefetch_policy
+    safety: list[tuple[object, str, Check]] = [
+        (True, ownership.CHECK, ownership.check),
+        (single, locks.CHECK, locks.check_coverage),
+        (True, locks.CHECK, locks.check_counts),
+        (True, content.CHECK, content.check),
+        (single, hits.CHECK, hits.check),
+        (scope.has_spec, checkpoints.CHECK, checkpoints.check),
+        (True, eviction.CHECK, eviction.check),
+        (single, transfers.DRAIN, transfers.check_drain),
+        (single and has_host_cache and not settings.write_back, transfers.POLICY, transfers.check_write_through),
+        (single and settings.write_back, write_back.CHECK, write_back.check),
+        (scope.kv_events, events.CHECK, events.EventMirror().check),
+        (has_storage, storage.CHECK, storage.Writes().check),
+        (has_storage, prefetches.CHECK, prefetches.Prefetches(waits).check),
+        (single and scope.linker, linker.CHECK, linker.LinkedStore(scope.linker, waits).check),
+        (True, structure.CHECK, structure.check),
+    ]
+    policy: list[tuple[object, str, Check]] = [
+        (True, publishing.CHECK, publishing.check),
+        (True, evictions.CHECK, evictions.check),
+        (single, reuse.CHECK, reuse.check),
+        (single and settings.write_policy, copies.CHECK, copies.check),
+        (settings.write_policy, host_room.CHECK, host_room.check),
+        (single and has_host_cache, host_room.CHECK, host_room.check_turns),
+        (has_storage, staging.CHECK, staging.Staging(waits).check),
+        (single and scope.linker, linked_store.CHECK, linked_store.Fetches().check),
+    ]
+    for applies, name, check in safety + policy if scope.has_spec else safety:
+        if applies:
+            yield name, check
 
 
 class Judge:
-    def __init__(self, serving: Serving, duties: Sequence[Duty], predates_spec: bool, every_step: bool) -> None:
-        """Some duties compare the states before and after one operation, so they need `every_step`."""
-        self.history = History(serving, predates_spec)
-        # Causes come before their symptoms, since the first violation is the one that is told.
-        self.checks: list[Duty] = [
-            ownership.check,
-            *[locks.check_coverage] * every_step,
-            locks.check_counts,
-            content.check,
-        ]
-        self.checks += [hits.check] * every_step + [checkpoints.check] * (not predates_spec)
-        self.checks += [eviction.check, *[transfers.check] * every_step]
-        self.checks += duties
-        if not predates_spec:
-            self.checks += [host_room.check, *[host_room.check_turns] * every_step]
-        self.checks.append(structure.check)
+    def __init__(self, serving: Serving, scope: Scope) -> None:
+        self.history = History(serving)
+        self.checks = list(_checks(serving, scope))
+        self.names = {name for name, _ in self.checks}
 
     def judge(self, seen: Observation, operation: str) -> tuple[Step, list[Violation]]:
         step = self.history.advance(seen, operation)
-        return step, [violation for check in self.checks for violation in check(step)]
+        self.history.tally.judged.update(self.names)
+        return step, [violation for _, check in self.checks for violation in check(step)]
+
+    def judge_up_to_an_exception(self, calls: list[Event], operation: str) -> tuple[Step, list[Violation]]:
+        """The state cannot be read, but a known cause of the exception must not hide an eviction that went wrong."""
+        step = self.history.advance(Observation(calls, self.history.latest), operation)
+        return step, list(eviction.check_amounts(step))

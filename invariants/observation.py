@@ -2,35 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from radixspec.models.state import SWA, Namespace, Prefix, Slots
+from radixspec.models.events import Event
+from radixspec.models.state import SWA, Namespace, Prefix, Slots, Unit
+
+from .activities import Content
 
 Pool = tuple[str, str]  # tier, component
-# A stamp, or one stamp per lane where the layers of a slot disagree.
-Content = int | tuple[int, ...]
 HASH_DIGITS = 64  # with which a stored page's name starts
-
-
-@dataclass(slots=True)
-class Call:
-    """A call on the core, or a stage of a request's life with the calls made during it."""
-
-    name: str
-    args: dict[str, Any]
-    result: dict[str, Any] = field(default_factory=dict)
-    inner: list[Call] = field(default_factory=list)
-    # Result fields that the spec does not predict. Only the cores are compared on them.
-    extra: dict[str, Any] = field(default_factory=dict, compare=False)
-
-
-def flatten(calls: Iterable[Call]) -> Iterator[Call]:
-    for call in calls:
-        yield call
-        if call.inner:
-            yield from flatten(call.inner)
 
 
 class NodeView(NamedTuple):
@@ -82,9 +64,11 @@ class Snapshot:
     pools: dict[Pool, PoolView] = field(default_factory=dict)
     mappings: dict[str, list[int]] = field(default_factory=dict)  # by window: Full slot to SWA slot
     staged: dict[Pool, Slots] = field(default_factory=dict)  # the targets of the linker's prefetches
+    # What the storage pipelines refer to, and so may own. None: they are busy, and cannot be read.
+    in_pipeline: dict[Pool, set[int]] | None = field(default_factory=dict)
     pending: dict[str, int] = field(default_factory=dict)  # transfers under way, by kind
     stored: dict[str, StoredPage] = field(default_factory=dict)
-    tallies: dict[str, Any] = field(default_factory=dict)  # the core's own summaries, read now and then
+    tallies: dict[str, object] = field(default_factory=dict)  # the core's own summaries, read now and then
     misplaced: list[Prefix] = field(default_factory=list)  # nodes that their own key does not reach
 
     def mapped(self, window: str, slots: Slots) -> Slots:
@@ -112,16 +96,16 @@ class KvEvent(NamedTuple):
     tier: str = ""
     block: int = 0
     parent: int | None = None
-    units: tuple[Any, ...] = ()
+    units: tuple[Unit, ...] = ()
     salt: str | None = None
 
 
 @dataclass(slots=True)
 class Observation:
-    calls: list[Call]
+    calls: list[Event]
     snapshot: Snapshot
     events: list[KvEvent] = field(default_factory=list)
-    complaint: str | None = field(default=None, compare=False)  # from SGLang's own sanity check
+    complaints: list[str] = field(default_factory=list)  # the lines of SGLang's own sanity check
     kernels: frozenset[str] = field(default=frozenset(), compare=False)
 
 

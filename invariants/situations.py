@@ -1,99 +1,87 @@
 """The hard situations that a step was in. They show what the generator reaches, and narrow known findings."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
+from radixspec.models import events as core
 from radixspec.models.state import DEVICE, FULL, HOST, MAMBA, SHORT_SWA, SWA
 
+from . import activities as around
+from .activities import E
 from .history import Step
-from .hits import fell_short
-from .observation import Call, NodeView, flatten
-from .storage import WINDOW_GAP
-from .transfers import host_fell_short
+from .observation import NodeView
+from .policy.staging import WINDOW_GAP
+
+Test = Callable[[core.Event], object]
+_IN_EVENTS: dict[type[core.Event], dict[str, Test]] = {}
 
 
-def _inside(call: Call, name: str) -> list[Call]:
-    return [inner for inner in flatten(call.inner) if inner.name == name]
+def _when(kind: type[E], name: str, test: Callable[[E], object] = bool) -> None:
+    _IN_EVENTS.setdefault(kind, {})[name] = test  # type: ignore[assignment]
 
 
-def _below_floor(call: Call) -> bool:
-    return bool(call.args["shared"] < min(call.args["floor"], call.result.get("overlap", 0)))
+def _waits_with_room(write: around.StagedWrite) -> bool:
+    return not write.started and write.size <= write.pool.free
 
 
-def _waits_with_room(write: Call) -> bool:
-    return not write.result["started"] and write.args["size"] <= write.args["free"]
+def _refused_loads(admission: around.Admission) -> list[core.PlanLoad]:
+    return [] if admission.within(core.CommitLoad) else admission.within(core.PlanLoad)
+
+
+# fmt: off
+_when(core.Match, "key shorter than a page", lambda it: not it.key.units)
+_when(core.Match, "match cut short by SWA or Mamba", lambda it: len(it.result.best.units) < it.result.cached_length)
+_when(core.Match, "hit lost to a missing state", lambda it: it.result.mamba_branch)
+_when(core.Match, "host hit", lambda it: it.result.host_hit)
+_when(core.Insert, "duplicates below the floor", lambda it: it.shared < min(it.floor, it.result.overlap))
+_when(core.Unlock, "early window release", lambda it: it.tier == DEVICE and FULL not in it.components)
+_when(core.Unlock, "one of several windows released", lambda it: it.components == (SHORT_SWA,))
+_when(core.NextJointVictim, "joint eviction", lambda it: it.result.node)
+_when(core.NextVictim, "inner node tombstoned", lambda it: it.result.freed)
+_when(core.NextVictim, "inner state backed up", lambda it: it.result.back_up_first)
+_when(core.FinishInner, "inner state stays after its backup", lambda it: not it.result.freed)
+_when(core.PathCap, "state dropped by the path cap", lambda it: it.result.freed)
+_when(core.CloseSession, "session closed")
+_when(core.CommitLoad, "load-back")
+_when(core.CommitLoad, "load-back of a state", lambda it: MAMBA in it.slots)
+_when(core.CommitLoad, "load-back of a state alone", lambda it: it.slots.keys() == {MAMBA})
+_when(core.EvictHost, "host pool ran out", lambda it: it.fell_short)
+_when(core.QueueDemotion, "write-back")
+_when(core.DropSubtree, "no host room for a victim")
+_when(core.DropSubtree, "victim cannot be dropped", lambda it: not it.result.dropped)
+_when(core.InsertHost, "nodes filled from storage", lambda it: it.slots)
+_when(core.FillHost, "window filled from storage", lambda it: SWA in it.slots)
+_when(core.NoteFetched, "prefetch from the linked store")
+_when(core.FinishOffload, "offload failed", lambda it: not it.succeeded)
+_when(around.RevivalUnderLock, "revival under a lock")
+_when(around.Compaction, "arena compacted", lambda it: it.moved)
+_when(around.Eviction, "pool ran out", lambda it: it.shortfall)
+_when(around.Admission, "admission refused", lambda it: not it.admitted)
+_when(around.Admission, "load-back refused", _refused_loads)
+_when(around.Admission, "load-back of a state refused",
+      lambda it: it.admitted and any(MAMBA in plan.result.sources for plan in _refused_loads(it)))
+_when(around.Admission, "staged prefetch consumed", lambda it: it.within(core.Insert))
+_when(around.Checkpoint, "no slot for a state", lambda it: it.states_left == 0 and not it.inner)
+_when(around.Checkpoint, "finish past the stop token", lambda it: it.stop)
+_when(around.Retract, "request retracted")
+_when(around.LinkedLoad, "load from the linked store")
+_when(around.StagedWrite, "Full write waits for its budget",
+      lambda it: _waits_with_room(it) and it.pool.component == FULL)
+_when(around.StagedWrite, "other write waits for its budget",
+      lambda it: _waits_with_room(it) and it.pool.component != FULL)
+_when(around.PrefetchParked, "prefetch waits for room")
+_when(around.StagePrefetch, "partial prefetch", lambda it: it.end < it.found[1])
+_when(around.PrefetchProgress, "admission waits for a prefetch", lambda it: not it.done)
+_when(around.KeyChain, "prefix keys sent")
+_when(around.PageLost, "stored page lost")
+_when(around.StorageFailure, "storage access failed")
+# fmt: on
 
 
 def _saves_off_the_page_grid(step: Step) -> bool:
     page = step.serving.tree.page
-    saves = [(call.args["start"], call.args["tracked"]) for call in step.named("forward") if call.args["tracked"]]
-    return any(tracked % page == start % page > 0 for start, tracked in saves)
+    return any(it.tracked and it.tracked % page == it.start % page > 0 for it in step.of(around.Forward))
 
 
-# By the name of a call: the situations that it can show.
-_IN_CALLS: dict[str, dict[str, Callable[[Call], object]]] = {
-    "match": {
-        "key shorter than a page": lambda call: not call.args["key"].units,
-        "match cut short by SWA or Mamba": lambda call: len(call.result["best"].units) < call.result["cached_length"],
-        "hit lost to a missing state": lambda call: call.result["mamba_branch"],
-        "host hit": lambda call: call.result["host_hit"],
-    },
-    "insert": {"duplicates below the floor": _below_floor},
-    "revival_under_lock": {"revival under a lock": bool},
-    "unlock": {
-        "early window release": lambda call: FULL not in call.args["components"],
-        "one of several windows released": lambda call: call.args["components"] == (SHORT_SWA,),
-    },
-    "next_joint_victim": {"joint eviction": lambda call: call.result["node"]},
-    "compaction": {"arena compacted": lambda call: call.result["moved"]},
-    "linked_load": {"load from the linked store": bool},
-    "note_fetched": {"prefetch from the linked store": bool},
-    "finish_offload": {"offload failed": lambda call: not call.args["succeeded"]},
-    "staged_write": {
-        "Full write waits for its budget": lambda call: _waits_with_room(call) and call.args["component"] == FULL,
-        "other write waits for its budget": lambda call: _waits_with_room(call) and call.args["component"] != FULL,
-    },
-    "prefetch_parked": {"prefetch waits for room": bool},
-    "stage_prefetch": {"partial prefetch": lambda call: call.args["end"] < call.args["found"][1]},
-    "path_cap": {"state dropped by the path cap": lambda call: call.result["freed"]},
-    "next_victim": {
-        "inner node tombstoned": lambda call: call.result["freed"],
-        "inner state backed up": lambda call: call.result["back_up_first"],
-    },
-    "finish_inner": {"inner state stays after its backup": lambda call: not call.result["freed"]},
-    "eviction": {"pool ran out": fell_short},
-    "admission": {
-        "admission refused": lambda call: not call.result["admitted"],
-        "load-back refused": lambda call: _inside(call, "plan_load") and not _inside(call, "commit_load"),
-        "load-back of a state refused": lambda call: (
-            any(MAMBA in plan.result["sources"] for plan in _inside(call, "plan_load"))
-            and call.result["admitted"]
-            and not _inside(call, "commit_load")
-        ),
-        "load-back of a state alone": lambda call: any(
-            load.args["slots"].keys() == {MAMBA} for load in _inside(call, "commit_load")
-        ),
-        "staged prefetch consumed": lambda call: _inside(call, "insert"),
-    },
-    "checkpoint": {
-        "no slot for a state": lambda call: call.result["states_left"] == 0 and not call.inner,
-        "finish past the stop token": lambda call: call.args["stop"],
-    },
-    "close_session": {"session closed": bool},
-    "key_chain": {"prefix keys sent": bool},
-    "retract": {"request retracted": bool},
-    "commit_load": {"load-back": bool, "load-back of a state": lambda call: MAMBA in call.args["slots"]},
-    "evict_host": {"host pool ran out": host_fell_short},
-    "queue_demotion": {"write-back": bool},
-    "drop_subtree": {
-        "no host room for a victim": bool,
-        "victim cannot be dropped": lambda call: not call.result["dropped"],
-    },
-    "insert_host": {"nodes filled from storage": lambda call: call.args["slots"]},
-    "fill_host": {"window filled from storage": lambda call: SWA in call.args["slots"]},
-    "prefetch_progress": {"admission waits for a prefetch": lambda call: not call.result["done"]},
-    "page_lost": {"stored page lost": bool},
-    "storage_failure": {"storage access failed": bool},
-}
 _SPLITS: dict[str, Callable[[Step, NodeView], object]] = {
     "split under a lock": lambda step, node: node.full_locks,
     "split under a pending backup": lambda step, node: (
@@ -106,18 +94,12 @@ _IN_STEPS: dict[str, Callable[[Step], object]] = {
     "load-back pending": lambda step: "loads" in step.after.pending,
     "abort in mid-transfer": lambda step: step.operation == "abort" and step.calls and step.before.pending,
 }
-SITUATIONS = (*(name for group in _IN_CALLS.values() for name in group), *_SPLITS, *_IN_STEPS, WINDOW_GAP)
-
-
-def situations_in(calls: Iterable[Call]) -> Iterator[str]:
-    for call in calls:
-        for name, test in _IN_CALLS.get(call.name, {}).items():
-            if test(call):
-                yield name
+SITUATIONS = (*(name for group in _IN_EVENTS.values() for name in group), *_SPLITS, *_IN_STEPS, WINDOW_GAP)
 
 
 def situations(step: Step) -> Iterator[str]:
-    yield from situations_in(step.calls)
+    for kind, events in step.by_kind.items():
+        yield from (name for name, test in _IN_EVENTS.get(kind, {}).items() if any(map(test, events)))
     yield from step.marks
     for prefix, node in step.before.nodes.items():
         if step.after.nodes.get(prefix, node).length < node.length:

@@ -1,17 +1,10 @@
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+"""What a check reports."""
 
-from radixspec.models.state import Prefix
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
 
 Kind = Literal["contract", "parity", "spec", "change"]  # a change is what `diff` finds
-
-
-class Owed(NamedTuple):
-    """What the cache should have had for a key, for an exported test to assert."""
-
-    key: Prefix
-    component: str
-    length: int  # of the hit; or where the node ends; or for storage, the number of such pages that is too few
 
 
 @dataclass(frozen=True)
@@ -19,15 +12,22 @@ class Violation:
     check: str
     field: str  # what differed or broke, without any value that varies between cases
     summary: str
-    details: tuple[str, ...] = ()
-    kind: Kind = "contract"
-    facts: frozenset[str] = frozenset()  # what was special about the state, for matching known findings
-    owed: Owed | None = None
+    details: tuple[str, ...]
+    kind: Kind
+    facts: frozenset[str] = frozenset()  # the known causes that explain it exactly
     aliases: tuple[str, ...] = ()  # other fields by which a known-findings entry may name it
 
     @property
     def signature(self) -> str:
         return f"{self.kind}/{self.check}/{self.field}"
+
+
+def contract(check: str, field: str, summary: str, *details: str, facts: Iterable[str] = ()) -> Violation:
+    return Violation(check, field, summary, details, "contract", frozenset(facts))
+
+
+def policy(check: str, field: str, summary: str, *details: str) -> Violation:
+    return Violation(check, field, summary, details, "spec")
 
 
 LABELS = {"full": "Full", "swa": "SWA", "short_swa": "short SWA", "mamba": "Mamba"}

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum
 from functools import cached_property
 from itertools import islice, pairwise, takewhile
 from typing import Final, NamedTuple
+
+from .deviations import Deviation
 
 FULL: Final = "full"
 SWA: Final = "swa"
@@ -57,6 +60,7 @@ class Settings:
     host_only_states: bool = False
     unified: bool = False  # one arena, in which a window's slot has the id of its Full slot
     linked: bool = False  # an external store takes every node that is hit
+    deviations: frozenset[Deviation] = frozenset()
 
     @cached_property
     def windows(self) -> dict[str, int]:
@@ -153,12 +157,44 @@ class Claim(NamedTuple):
     start: int
 
 
-# Where a policy leaves a tie, the caller says which of the tied nodes goes.
-Choose = Callable[[list[Node]], Node]
+class Illegal(Exception):
+    """The state does not allow this event."""
 
 
-def first(nodes: list[Node]) -> Node:
-    return nodes[0]
+class Tie(StrEnum):
+    """Where the rules leave the order of victims open."""
+
+    STATE_COST = "states of equal cost"
+    SESSION = "nodes that left a session together"
+    DUPLICATE = "host copies of what the device has"
+
+
+class Choices:
+    """Settles what the rules leave open. Every rank must settle it alike, which CLOSE_ORDER_VARIES breaks."""
+
+    def pick(self, nodes: list[Node], tie: Tie) -> Node:
+        return nodes[0]
+
+    def goes_on_to(self, nodes: list[Node]) -> bool:
+        """Whether an eviction that may stop takes one of these."""
+        return True
+
+    def among(self, nodes: list[Node], tie: Tie) -> Node:
+        return nodes[0] if len(nodes) == 1 else self.pick(nodes, tie)
+
+
+@dataclass
+class Walk:
+    """One pass over a component's candidates. No node is offered twice."""
+
+    component: str
+    quota: int
+    began: int = 0
+    offered: set[Node] = field(default_factory=set)
+
+
+# The nodes that one copy covers, per component, shallowest first.
+Plan = dict[str, list[Node]]
 
 
 @dataclass
@@ -172,6 +208,10 @@ class Freed:
 class Tree:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self.forks: set[Deviation] = set()  # those that would have changed, or did change, an answer so far
+        self.clear()
+
+    def clear(self) -> None:
         self.root = Node(None, ROOT, (), 0, priority=-sys.maxsize)
         self.by_name = {ROOT: self.root}
         self.holds: list[Hold] = []
@@ -181,6 +221,16 @@ class Tree:
         self.members: dict[str, str] = {}  # by request: its session
         self.reordered: dict[str, int] = {}  # by component: when a change of claims last moved a candidate
         self.unordered: list[range] = []  # ticks among which no order is promised
+        self.receipts: dict[int, dict[str, Hold]] = {}
+        self.walk = Walk(FULL, 0)
+        self.joint_victim: Node | None = None
+        self.plans: dict[Node, Plan] = {}  # backups that are planned and not committed
+        self.given_state: Node | None = None  # by the latest insert, which found the node cached
+
+    def deviates(self, deviation: Deviation) -> bool:
+        """Asked only where the intended answer and the deviant one differ."""
+        self.forks.add(deviation)
+        return deviation in self.settings.deviations
 
     def tick(self) -> int:
         self.clock += 1
@@ -207,8 +257,11 @@ class Tree:
     def child(self, node: Node, key: Prefix) -> Node | None:
         return node.children.get(Prefix(key.namespace, key.units[node.end : node.end + self.settings.page]))
 
-    def find(self, prefix: Prefix) -> Node | None:
-        return self.by_name.get(prefix)
+    def node(self, prefix: Prefix, on: str | None = None) -> Node:
+        node = self.by_name.get(prefix)
+        if node is None or (on and FULL not in node.slots(on)):
+            raise Illegal(f"names a node that the spec does not have{f' on the {on}' if on else ''}")
+        return node
 
     def descend(self, key: Prefix, start: Node | None = None) -> Iterator[Node]:
         """The cached nodes along `key`. The last is split where the key leaves it."""
@@ -252,8 +305,7 @@ class Tree:
                 slots = lower_slots[component]
                 upper_slots[component], lower_slots[component] = slots[:length], slots[length:]
         # A split is no use of the window, but both halves count as used for Full, except in a joint order.
-        if SWA in node.device_used:
-            upper.device_used[SWA] = node.device_used[SWA]
+        upper.device_used = {component: at for component, at in node.device_used.items() if component != MAMBA}
         if SWA in node.host_used and node not in self.held(HOST, SWA):
             upper.host_used[SWA] = node.host_used[SWA]
         upper.used = self.tick()
@@ -277,13 +329,14 @@ class Tree:
 
     def use_window(self, node: Node) -> None:
         """Only the last window and one page more count as used; older SWA stays first to go."""
-        if self.settings.window:
+        for component, window in self.settings.windows.items():
             now = self.tick()
-            for part in node.trailing(self.settings.window + self.settings.page):
-                if SWA in part.device:
-                    part.device_used[SWA] = now
+            for part in node.trailing(window + self.settings.page):
+                if component in part.device:
+                    part.device_used[component] = now
 
     def drop(self, node: Node, tier: str, component: str, freed: Freed) -> None:
+        full = node.device.get(FULL, ())
         slots = node.slots(tier).pop(component, None)
         if slots is None:
             return
@@ -291,7 +344,7 @@ class Tree:
             freed.host.setdefault(component, []).extend(slots)
             node.host_used.pop(component, None)
         else:
-            freed.device.setdefault(component, []).extend(node.device[FULL] if component == SWA else slots)
+            freed.device.setdefault(component, []).extend(slots if component == MAMBA else full)
             node.device_used.pop(component, None)
             self.queue_for_host_eviction(node, component)
 

@@ -1,20 +1,26 @@
-"""Whose fault an exception is: SGLang's, or an API that this adapter does not know."""
+"""Whose fault an exception is: SGLang's, the machine's, or an API that this adapter does not know."""
 
+import errno
 import logging
+import re
 import traceback
+from dataclasses import replace
 from pathlib import Path
 
 import sglang
 
 from radixspec.differential.errors import CannotCheck, NotOffered
 from radixspec.differential.formats.repository import OVERRIDE
-from radixspec.invariants.violation import Violation
+from radixspec.invariants.violation import Violation, contract
 
 from .hardware.collectives import RanksDisagree
 
 _SGLANG = Path(sglang.__file__).parent
 _ADAPTER = Path(__file__).parent
 _SIGNS_OF_A_CHANGED_API = (AttributeError, TypeError, ImportError)
+_LIMITS = (errno.ENOMEM, errno.ENOSPC, errno.EMFILE, errno.ENFILE, errno.EDQUOT, errno.EAGAIN)
+# torch's allocators, SGLang's sizing of a host pool, and Python's threads have no exception types for this.
+_OUT_OF_MEMORY = ("can't allocate memory", "CUDA out of memory", "host memory available", "can't start new thread")
 
 
 class Swallowed(logging.Handler):
@@ -37,11 +43,35 @@ class Swallowed(logging.Handler):
 swallowed = Swallowed()
 
 
+def _is_the_machines_limit(error: BaseException) -> bool:
+    if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno in _LIMITS):
+        return True
+    return any(sign in str(error) for sign in _OUT_OF_MEMORY) or bool(
+        error.__cause__ and _is_the_machines_limit(error.__cause__)
+    )
+
+
+def _places(error: Exception) -> list[str]:
+    """SGLang's functions from the innermost out to the first public one, whose name a refactoring keeps."""
+    names = []
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if Path(frame.f_code.co_filename).is_relative_to(_SGLANG):
+            names.append(frame.f_code.co_name)
+            if not re.match("_(?!_)", names[-1]) and "<" not in frame.f_code.co_qualname:
+                break
+    return names
+
+
 def as_violation(error: Exception) -> Violation:
     if isinstance(error, CannotCheck | NotOffered):
         raise error
+    if _is_the_machines_limit(error):
+        cause = str(error).strip().partition("\n")[0][:200] or type(error).__name__
+        raise CannotCheck(
+            f"this machine ran out of memory, disk or files ({cause}). Raise its limit, or use smaller pools."
+        )
     if isinstance(error, RanksDisagree):
-        return Violation("rank-agreement", "collectives", str(error))
+        return contract("rank-agreement", "collectives", str(error))
     frames = traceback.extract_tb(error.__traceback__)
     theirs = [frame for frame in frames if Path(frame.filename).is_relative_to(_SGLANG)]
     ours = [frame for frame in frames if Path(frame.filename).is_relative_to(_ADAPTER)]
@@ -63,8 +93,9 @@ def as_violation(error: Exception) -> Violation:
         raise CannotCheck(f"{frames[-1].filename}:{frames[-1].lineno} raised {message}. Mend it.") from error
     if not theirs:
         summary = f"the cache's state cannot be read ({message})"
-        return Violation("no-exception", f"{type(error).__name__} on reading", summary)
+        return contract("no-exception", f"{type(error).__name__} on reading", summary)
     frame = theirs[-1]
     place = f"{Path(frame.filename).relative_to(_SGLANG)}:{frame.lineno}"
-    field = f"{type(error).__name__} in {frame.name}"
-    return Violation("no-exception", field, f"a legal call raised {message}", (f"at {place}, in {frame.name}",))
+    *aliases, field = (f"{type(error).__name__} in {name}" for name in _places(error))
+    violation = contract("no-exception", field, f"a legal call raised {message}", f"at {place}, in {frame.name}")
+    return replace(violation, aliases=tuple(aliases))

@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams, MatchPrefixParams
 
 from radixspec.differential.formats import operations as ops
+from radixspec.invariants import activities as on
 from radixspec.invariants.observation import Observation, Pool, Snapshot
+from radixspec.models.events import FREES_ON_DEVICE, CloseSession
 from radixspec.models.state import DEVICE, FULL, HOST, MAMBA, SHORT_SWA, SWA, Prefix
 
 from .directed import unified
@@ -77,7 +79,7 @@ class Rank:
             case ops.Finish():
                 scheduler.finish(op.request, op.past_stop)
             case ops.Close() if self.config.sessions:
-                self.log.note("close_session", session=op.session)
+                self.log.note(CloseSession(op.session))
                 self.cache.release_radix_session(op.session)
             case ops.Abort():
                 scheduler.abort(op.request)
@@ -94,7 +96,7 @@ class Rank:
             case _ if self.transfers:
                 self._apply_to_lower_tiers(op, self.transfers)
         if self.config.unified and isinstance(op, ops.Poll):
-            self.log.note("compaction").result["moved"] = self.stack.allocator.flush_opportunistic()
+            self.log.note(on.Compaction(self.stack.allocator.flush_opportunistic()))
         if isinstance(op, ops.Admit | ops.Decode | ops.Finish):
             self.cache.flush_pending_backups()
 
@@ -103,20 +105,20 @@ class Rank:
             case ops.EvictHost() if self.config.write_policy:
                 self.evict_host(op.component, op.count)
             case ops.Land() if transfers.land():
-                self.log.note("landed")
+                self.log.note(on.Landed())
             case ops.Poll():
-                with self.log.span("poll") as result:
-                    result["acks_missed"] = transfers.poll()
+                with self.log.span(on.Poll()) as poll:
+                    poll.acks_missed = transfers.poll()
                 self.scheduler.retry_prefetches()
             case ops.Wait():
                 self.now += PAST_EVERY_DEADLINE
             case ops.Work():
                 transfers.work(op.worker)
-                self.log.note("storage_work", worker=op.worker)
+                self.log.note(on.StorageWork(op.worker))
             case ops.FailStorage():
                 transfers.failures[op.access] = op.after
             case ops.LosePage() if transfers.lose_page(op.index):
-                self.log.note("page_lost")
+                self.log.note(on.PageLost())
 
     def release_everything(self) -> None:
         for name in self.scheduler.live():
@@ -125,7 +127,7 @@ class Rank:
             self._unlock(holder, window_only=False)
 
     def reset(self) -> None:
-        self.log.note("flush")
+        self.log.note(on.Flush())
         self.cache.reset()
         self.stack.rows.clear()
         self.stack.allocator.clear()
@@ -158,13 +160,13 @@ class Rank:
     def evict_host(self, component: str, count: int) -> int:
         if component not in self.config.settings().components:
             return 0
-        with self.log.span("host_eviction", component=component, count=count) as result:
-            result["evicted"] = self.cache.evict_host(count, self.stack.kinds[component])
-        return int(result["evicted"])
+        with self.log.span(on.HostEviction(component, count)) as eviction:
+            eviction.evicted = self.cache.evict_host(count, self.stack.kinds[component])
+        return int(eviction.evicted)
 
     def _evict(self, call: Callable[[Any], Any], params: Any) -> Any:
         asked = eviction_amounts(self._with_windows_named(params, self.windows_by_sub_pool))
-        return self._note_eviction(partial(call, params), asked, {})
+        return self._note_eviction(partial(call, params), self._eviction(asked, {}))
 
     def _evict_for_alloc(self, call: Callable[[Any], Any], demand: Any) -> Any:
         if self.config.unified:
@@ -173,26 +175,36 @@ class Rank:
         room = {name: allocator.available_size() for name, allocator in snapshot.device_allocators(self.stack).items()}
         if self.config.ring:
             room[SWA] = self.stack.allocator.swa_available_size()
-        return self._note_eviction(partial(call, demand), needed, room)
+        return self._note_eviction(partial(call, demand), self._eviction(needed, room))
 
     def _make_room_in_the_arena(self, call: Callable[[], Any], demand: Any) -> Any:
         allocator = self.stack.allocator
         pages = allocator.page_demands(demand.completed(allocator.window_pool_names()))
-        self.recorder.fits = fits = partial(allocator.fits_after_frees, {name: n for name, n in pages.items() if n})
-        try:
-            return self._note_eviction(call, {}, {})
-        finally:
-            self.recorder.fits = None
-            self.log.open[-1][-1].result["fits"] = fits()
+        fits = partial(allocator.fits_after_frees, {name: count for name, count in pages.items() if count})
+        eviction = self._eviction({}, {})
 
-    def _note_eviction(self, call: Callable[[], Any], needed: dict[str, int], room: dict[str, int]) -> Any:
+        def note_a_needless_victim() -> None:
+            for last in eviction.inner[-1:]:
+                eviction.went_on |= isinstance(last, FREES_ON_DEVICE) and bool(last.result.freed) and fits()
+
+        self.recorder.after_each = note_a_needless_victim
+        try:
+            result = self._note_eviction(call, eviction)
+        finally:
+            self.recorder.after_each = None
+        eviction.fits = fits()
+        return result
+
+    def _eviction(self, needed: dict[str, int], room: dict[str, int]) -> on.Eviction:
         asked = {component: count - room.get(component, 0) for component, count in needed.items()}
-        with self.log.span("eviction", asked={name: count for name, count in asked.items() if count > 0}) as noted:
-            before, result = self._evictable(), call()
-            noted["evictable_before"] = before
-            counts = eviction_counts(result).items()
-            noted["evicted"] = {self.windows_by_sub_pool.get(name, name): count for name, count in counts}
-            noted["evictable"] = self._evictable()
+        return on.Eviction({component: count for component, count in asked.items() if count > 0}, self._evictable())
+
+    def _note_eviction(self, call: Callable[[], Any], eviction: on.Eviction) -> Any:
+        with self.log.span(eviction):
+            result = call()
+        counts = eviction_counts(result).items()
+        eviction.evicted = {self.windows_by_sub_pool.get(name, name): count for name, count in counts}
+        eviction.evictable, eviction.has_ended = self._evictable(), True
         return result
 
     def _evictable(self) -> dict[str, int]:
@@ -248,14 +260,14 @@ class Rank:
         if transfers:
             state.locks += snapshot.transfer_locks(stack, name)
             state.pending, state.stored = transfers.pending(), transfers.restorable
-            state.staged = transfers.staged()
+            state.staged, state.in_pipeline = transfers.staged(), transfers.in_pipeline()
         for (_, component), slots in state.staged.items():
             # The cache counts a prefetch's slots as protected, although the tree does not have them yet.
             state.sizes[component] = state.sizes[component][0], state.sizes[component][1] - len(slots)
         self._poison_freed(state)
         self.last = state
         events = snapshot.take_events(stack) if self.config.kv_events else []
-        return Observation(calls, state, events, self._complaint(), kernels.take_kernels(self.config))
+        return Observation(calls, state, events, self._complaints(), kernels.take_kernels(self.config))
 
     def _new_on_device(self, state: Snapshot) -> list[Prefix]:
         on_device: Pool = (DEVICE, FULL)
@@ -273,12 +285,14 @@ class Rank:
             if pages:
                 self.lanes[pool].poison([page * rows_per_page + row for page in pages for row in range(rows_per_page)])
 
-    def _complaint(self) -> str | None:
+    def _complaints(self) -> list[str]:
+        lines = unified.accounting_errors(self.stack)[:1] if self.config.unified else []
         try:
             snapshot.printed_by(self.cache.sanity_check)
         except (AssertionError, AttributeError, RuntimeError) as error:
-            return str(error)
-        return next(iter(unified.accounting_errors(self.stack)), None) if self.config.unified else None
+            headline, *others = str(error).splitlines() or [type(error).__name__]
+            lines += others or [headline]
+        return [line.strip() for line in lines]
 
 
 def eviction_params(amounts: dict[str, int]) -> Any:

@@ -2,19 +2,23 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import zip_longest
-from typing import Any
+from typing import cast
 
-from radixspec.invariants.observation import Call, NodeView, Observation, Snapshot, describe, flatten, show_tokens
+from radixspec.invariants.activities import Stage, flatten
+from radixspec.invariants.observation import NodeView, Observation, Snapshot, describe, show_tokens
 from radixspec.invariants.violation import LABELS, Kind, Violation, pool_label
+from radixspec.models.events import Call, Event, Insert, Match
 from radixspec.models.state import Prefix
 
 Sides = tuple[str, str]
+Fields = dict[str, object]
 # Frees are sets: their order and their grouping are each core's own business.
 _UNORDERED = ("freed", "freed_on_host", "free_full_only", "free_both")
 
 
-def show(value: Any) -> str:
+def show(value: object) -> str:
     if isinstance(value, Prefix):
         return describe(value)
     if isinstance(value, dict) and value:
@@ -24,15 +28,26 @@ def show(value: Any) -> str:
     return "none" if value is None or value in ({}, [], ()) else str(value)
 
 
-def describe_call(call: Call) -> str:
-    subject = call.args.get("key") or call.args.get("node") or call.args.get("request")
+def describe_call(call: Event | None) -> str:
+    if call is None:
+        return "nothing"
+    subject = next(filter(None, (getattr(call, name, None) for name in ("key", "node", "request"))), None)
     return call.name.replace("_", " ") + (f" {show(subject)}" if subject else "")
 
 
-def _canonical(field: str, value: Any) -> Any:
-    if field not in _UNORDERED or value is None:
-        return value
-    return {key: sorted(slots) for key, slots in value.items()} if isinstance(value, dict) else sorted(value)
+def fields_of(record: object) -> Fields:
+    """Of an event, without its result, or of a result, without what the spec leaves open."""
+    return (
+        {name: it for name, it in vars(record).items() if name not in ("result", "inner", "unspecified")}
+        if record
+        else {}
+    )
+
+
+def _canonical(field: str, value: object) -> object:
+    if field in _UNORDERED and isinstance(value, dict):
+        return {key: sorted(slots) for key, slots in value.items()}
+    return sorted(value) if field in _UNORDERED and isinstance(value, list) else value
 
 
 def _violation(kind: Kind, sides: Sides, check: str, field: str, subject: str, values: tuple[str, str]) -> Violation:
@@ -40,29 +55,35 @@ def _violation(kind: Kind, sides: Sides, check: str, field: str, subject: str, v
     return Violation(check, field, f"{sides[0]} and {sides[1]} differ on {subject}", details, kind)
 
 
-def call_difference(
-    kind: Kind, sides: Sides, call: Call, left: dict[str, Any], right: dict[str, Any]
-) -> Violation | None:
-    if left == right:
-        return None
+def field_differences(kind: Kind, sides: Sides, call: Event, left: Fields, right: Fields) -> Iterator[Violation]:
     for field in left | right:
         if _canonical(field, left.get(field)) != _canonical(field, right.get(field)):
             values = show(left.get(field)), show(right.get(field))
-            if field.startswith("free_") and call.name == "insert":
+            if field.startswith("free_") and isinstance(call, Insert):
                 values = _frees_by_position(call, left), _frees_by_position(call, right)
-            subject = f"{field} in {describe_call(call)}"
-            return _violation(kind, sides, "result", f"{call.name}.{field}", subject, values)
-    return None
+            found = _violation(
+                kind, sides, "result", f"{call.name}.{field}", f"{field} in {describe_call(call)}", values
+            )
+            yield replace(found, facts=frozenset([f"{describe_call(call)}: {values[0]} against {values[1]}"]))
 
 
-def _frees_by_position(insert: Call, result: dict[str, Any]) -> str:
-    positions = {slot: position for position, slot in enumerate(insert.args["full"])}
+def call_difference(kind: Kind, sides: Sides, one: Event, other: Event) -> Violation | None:
+    """Of two events of one type."""
+    if one == other:
+        return None
+    left, right = (fields_of(it) | (fields_of(it.result) if isinstance(it, Call) else {}) for it in (one, other))
+    return next(field_differences(kind, sides, one, left, right), None)
 
-    def where(slots: list[int]) -> str:
+
+def _frees_by_position(insert: Insert, result: Fields) -> str:
+    positions = {slot: position for position, slot in enumerate(insert.full)}
+
+    def where(field: str) -> str:
+        slots = cast(list[int], result[field])
         own = sorted(positions[slot] for slot in slots if slot in positions)
         return " ".join([show(own), *(["and the tree's old slots"] if len(own) < len(slots) else [])])
 
-    return f"Full only at positions {where(result['free_full_only'])}, Full and SWA at {where(result['free_both'])}"
+    return f"Full only at positions {where('free_full_only')}, Full and SWA at {where('free_both')}"
 
 
 def _show_node(node: NodeView | None) -> str:
@@ -93,23 +114,24 @@ def tree_difference(kind: Kind, sides: Sides, left: Snapshot, right: Snapshot) -
 
 def step_differences(kind: Kind, sides: Sides, left: Observation, right: Observation) -> Iterator[Violation]:
     """Differences in fields that nothing acts on, then at most one real divergence."""
-    pairs = list(zip_longest(flatten(left.calls), flatten(right.calls), fillvalue=Call("nothing", {})))
     stages_differ = None
-    for one, other in pairs:
-        if one.name != other.name:
-            yield _violation(
-                kind, sides, "calls", one.name, "the next call", (describe_call(one), describe_call(other))
-            )
+    for one, other in zip_longest(flatten(left.calls), flatten(right.calls)):
+        if type(one) is not type(other):
+            calls = describe_call(one), describe_call(other)
+            yield _violation(kind, sides, "calls", one.name if one else "nothing", "the next call", calls)
             return
-        found = call_difference(kind, sides, one, one.args, other.args)
-        found = found or call_difference(kind, sides, one, one.result, other.result)
-        if found and one.inner:
+        found = call_difference(kind, sides, one, other)
+        if found and isinstance(one, Stage) and one.inner:
             stages_differ = stages_differ or found  # the cause is likely among its inner calls
         elif found:
             yield found
             return
-        elif cosmetic := call_difference(kind, sides, one, one.extra, other.extra):
-            yield cosmetic
+        elif (
+            isinstance(one, Insert | Match)
+            and isinstance(other, Insert | Match)
+            and one.result.unspecified != other.result.unspecified
+        ):
+            yield from field_differences(kind, sides, one, one.result.unspecified, other.result.unspecified)
     if found := stages_differ or tree_difference(kind, sides, left.snapshot, right.snapshot):
         yield found
     elif left.events != right.events and Counter(left.events) != Counter(right.events):

@@ -4,8 +4,10 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from radixspec.invariants.observation import Call, Observation, Snapshot, describe, flatten, show_tokens
+from radixspec.invariants.activities import Admission, Retract, flatten
+from radixspec.invariants.observation import Observation, Snapshot, describe, show_tokens
 from radixspec.invariants.violation import LABELS, pool_label
+from radixspec.models import events as on
 from radixspec.models.state import Prefix
 
 from .behaviour import facts
@@ -30,13 +32,15 @@ class Frame(Struct):
     facts: dict[str, dict[str, dict[str, str]]]  # by core, aspect and subject
 
 
-def frame(seen: dict[str, Observation], spec: Snapshot | None, failing: str | None) -> Frame:
+def frame(
+    seen: dict[str, Observation], before: dict[str, Snapshot], spec: Snapshot | None, failing: str | None
+) -> Frame:
     calls = flatten(seen.get(failing or "", next(iter(seen.values()))).calls)
     remark = "; ".join(list(dict.fromkeys(text for call in calls for text in _remarks(call)))[:MOST_REMARKS])
     states = ({"spec": spec} if spec else {}) | {core: each.snapshot for core, each in seen.items()}
     told: dict[str, dict[str, dict[str, str]]] = {core: {} for core in seen}
     for core, each in seen.items():
-        for fact in facts(each):
+        for fact in facts(each, before[core]):
             told[core].setdefault(fact.aspect, {})[show(fact.subject)] = show(fact.value)
     return Frame(remark, {side: _drawn(state) for side, state in states.items()}, told)
 
@@ -54,28 +58,27 @@ def _drawn(state: Snapshot) -> list[DrawnNode]:
     return nodes
 
 
-def _remarks(call: Call) -> Iterator[str]:
-    args, result = call.args, call.result
-    match call.name:
-        case "admission" if not result["admitted"]:
-            yield f"{args['request']} is refused"
-        case "admission" if result["hit"]:
-            yield f"{args['request']} hits {result['hit']}"
-        case "retract":
-            yield f"{args['request']} is retracted"
-        case "insert" if args["key"].units:
-            yield f"inserts {len(args['key'].units)}" + (f" with floor {args['floor']}" if args["floor"] else "")
-        case "evict_leaf" | "demote" | "drop_subtree" if result["freed"]:
-            yield f"evicts {describe(args['node'])}"
-        case "next_victim" | "finish_inner" | "path_cap" if result["freed"]:
-            yield f"drops inner {' and '.join(LABELS[component] for component in result['freed'])}"
-        case "commit_backup":
+def _remarks(call: on.Event) -> Iterator[str]:
+    match call:
+        case Admission(admitted=False):
+            yield f"{call.request} is refused"
+        case Admission() if call.hit:
+            yield f"{call.request} hits {call.hit}"
+        case Retract():
+            yield f"{call.request} is retracted"
+        case on.Insert() if call.key.units:
+            yield f"inserts {len(call.key.units)}" + (f" with floor {call.floor}" if call.floor else "")
+        case on.EvictLeaf() | on.Demote() | on.DropSubtree() if call.result.freed:
+            yield f"evicts {describe(call.node)}"
+        case on.NextVictim() | on.FinishInner() | on.PathCap() if call.result.freed:
+            yield f"drops inner {' and '.join(LABELS[part] for part in LABELS if part in call.result.freed)}"
+        case on.CommitBackup():
             yield "starts a backup"
-        case "finish_backup":
+        case on.FinishBackup():
             yield "sees a backup's ack"
-        case "commit_load":
-            yield f"loads {describe(args['node'])} back"
-        case "insert_host":
-            yield f"fetches {len(args['slots'])} tokens from storage"
-        case "evict_host" if result["freed_on_host"]:
+        case on.CommitLoad():
+            yield f"loads {describe(call.node)} back"
+        case on.InsertHost():
+            yield f"fetches {len(call.slots)} tokens from storage"
+        case on.EvictHost() if call.result.freed_on_host:
             yield "frees host slots"

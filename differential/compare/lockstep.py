@@ -15,21 +15,17 @@ from radixspec.differential.formats.case import Case
 from radixspec.differential.formats.config import Config
 from radixspec.differential.formats.known import Known
 from radixspec.differential.formats.operations import ENDING, Drain, Op
-from radixspec.invariants.events import EventMirror
-from radixspec.invariants.judge import Duty, Judge
-from radixspec.invariants.linker import LinkerDuties
-from radixspec.invariants.observation import Observation, flatten
-from radixspec.invariants.situations import situations, situations_in
-from radixspec.invariants.staging import StagingDuties
-from radixspec.invariants.storage import StorageDuties
+from radixspec.invariants.activities import Admission, Forward
+from radixspec.invariants.observation import Observation, Snapshot
 from radixspec.invariants.violation import Violation
+from radixspec.models.deviations import FINDINGS
 
 from .behaviour import digests, state_digest
 from .differences import step_differences
+from .examiner import Examiner, ties_broken_differently
 from .frames import frame
 from .outcome import SANITY_CHECK, Failure, Outcome
 from .ranks import disagreement
-from .shadow import Shadow
 
 # Told which step a core is about to take, so that a hang or a crash can be placed.
 Starting = Callable[[int, str], None]
@@ -52,44 +48,11 @@ class Watch:
     starting: Starting = _unwatched
 
 
-def _duties_of(config: Config, every_step: bool) -> Iterator[Duty]:
-    """Those that only some configurations have, and that remember earlier steps."""
-    if config.kv_events:
-        yield EventMirror().check
-    # A failure on the other rank can cost this one a page, so storage's duties are judged on single ranks.
-    if every_step and config.storage and config.ranks == 1:
-        yield StorageDuties(config.prefetch_policy).check
-        if not PREDATES_SPEC:
-            yield StagingDuties(config.prefetch_policy).check
-    if every_step and config.linker:
-        yield LinkerDuties(config.linker, config.prefetch_policy).check
-
-
-class Examiner:
-    """The invariants and the spec, following one rank of one core."""
-
-    def __init__(self, config: Config, every_step: bool) -> None:
-        self.judge = Judge(config.serving(), list(_duties_of(config, every_step)), PREDATES_SPEC, every_step)
-        self.shadow = Shadow(config.settings())
-        self.follows_spec = not (PREDATES_SPEC or config.short_window)
-
-    def examine(self, seen: Observation, operation: str) -> tuple[list[Violation], set[str]]:
-        step, violations = self.judge.judge(seen, operation)
-        violations = [each for each in violations if each.kind != "spec" or not PREDATES_SPEC]
-        reached = set(situations(step))
-        if self.follows_spec:
-            mismatch = self.shadow.follow(step)
-            reached |= self.shadow.situations
-            if mismatch:
-                violations.append(mismatch)
-                self.follows_spec = False  # it no longer describes this core; the invariants go on
-        return violations, reached
-
-
 @dataclass
 class Subject:
     core: str
     deployment: Deployment
+    before: list[Snapshot]  # by rank: the state that was last read
     # While a core does exactly what the first does, the first's verdict is its own, and it has no examiners.
     examiners: list[Examiner] = field(default_factory=list)
     unexamined: list[tuple[list[Observation], str]] = field(default_factory=list)
@@ -101,21 +64,20 @@ class Lockstep:
         self.subjects: list[Subject] = []
         self.outcome = Outcome(situations=Counter())
         self.index = 0
-        self.reached: set[str] = set()
         self.compares_cores = True
         self.over = False
 
     def start(self, core: str, start: Callable[[str], Deployment]) -> None:
         self.starting(0, core)
         try:
-            self.subjects.append(Subject(core, start(core)))
+            self.subjects.append(Subject(core, start(core), [Snapshot()] * self.config.ranks))
         except Exception as error:
-            self._crashed(error, core)
+            self._record(as_violation(error), core, [])
+            self.over = True
 
     def step(self, op: Op, look: bool = True) -> None:
         """Without `look`, the step's calls are judged together with the next one's."""
         operation = str(op.__struct_config__.tag)
-        self.reached = set()
         seen: list[list[Observation]] = []
         for subject in self.subjects:
             self.starting(self.index, subject.core)
@@ -123,89 +85,107 @@ class Lockstep:
                 subject.deployment.step(op)
                 seen += [subject.deployment.observe()] if look else []
             except Exception as error:
-                calls = flatten(subject.deployment.ranks[0].log.take())
-                self.reached = set(situations_in(call for call in calls if call.result or call.name == "unlock"))
-                self._count_situations()
-                self._crashed(error, subject.core)
+                self._judge_an_exception(as_violation(error), subject, operation)
                 return
         self.outcome.steps += self.subjects[0].deployment.ranks[0].log.take_activity()
         if look:
             self._judge(seen, operation)
         self.index = self.outcome.operations = self.index + 1
 
-    def _judge(self, seen: list[list[Observation]], operation: str) -> None:
-        spec_had_stopped = any(not examiner.follows_spec for examiner in self.subjects[0].examiners)
+    def _examiners(self, subject: Subject) -> list[Examiner]:
+        if not subject.examiners:
+            listed = {entry.id for entry in self.watch.known}
+            deviations = [deviation for deviation, finding in FINDINGS.items() if finding in listed]
+            for rank in range(self.config.ranks):
+                examiner = Examiner(self.config, self.watch.spacing == 1, not PREDATES_SPEC, deviations)
+                for earlier, operation in subject.unexamined:
+                    examiner.examine(earlier[rank], operation)
+                subject.examiners.append(examiner)
+        if subject is self.subjects[0]:
+            tally = subject.examiners[0].judge.history.tally
+            self.outcome.judged, self.outcome.excused = tally.judged, tally.excused
+        return subject.examiners
+
+    def _judge_an_exception(self, raised: Violation, subject: Subject, operation: str) -> None:
+        examiners = self._examiners(subject)
+        ranks = zip(examiners, subject.deployment.ranks, strict=True)
         found = [
-            (violation, subject.core)
-            for subject, ranks in zip(self.subjects, seen, strict=True)
-            for violation in self._examine(subject, ranks, seen[0], operation)
+            it for examiner, rank in ranks for it in examiner.examine_up_to_an_exception(rank.log.take(), operation)
         ]
-        for violation, core in found:
-            others = {each.signature for each, other in found if other != core}
+        for violation in [*found, raised]:
+            self._record(violation, subject.core, examiners)
+        self._count_situations(examiners)
+        self.over = True
+
+    def _judge(self, seen: list[list[Observation]], operation: str) -> None:
+        first = self._examiners(self.subjects[0])[0]
+        draws_spec = self.watch.explain and first.follows_spec
+        subjects = list(zip(self.subjects, seen, strict=True))
+        found = [
+            (it, subject) for subject, ranks in subjects for it in self._examine(subject, ranks, seen[0], operation)
+        ]
+        for violation, subject in found:
+            others = {each.signature for each, other in found if other is not subject}
             # A core without examiners did just what the first did.
             if len(seen) > 1 and self.subjects[1].examiners and violation.signature not in others:
-                violation = replace(violation, details=(*violation.details, f"the cores differ: only {core} does this"))
-            self._record(violation, core)
+                only = f"the cores differ: only {subject.core} does this"
+                violation = replace(violation, details=(*violation.details, only))
+            self._record(violation, subject.core, subject.examiners)
         if len(seen) > 1 and self.compares_cores:
             self._compare_cores(seen[0][0], seen[1][0])
-        admissions = (call.result for call in seen[0][0].calls if call.name == "admission")
-        self.outcome.hit_tokens += sum(result["hit"] for result in admissions if result["admitted"])
-        forwards = (call.args for call in seen[0][0].calls if call.name == "forward")
-        self.outcome.computed_tokens += sum(args["end"] - args["start"] for args in forwards)
-        self.outcome.kernels |= seen[0][0].kernels
-        self._count_situations()
-        by_core = {subject.core: ranks[0] for subject, ranks in zip(self.subjects, seen, strict=True)}
+        self._count_situations([examiner for subject in self.subjects for examiner in subject.examiners])
+        self._count_work(seen[0][0])
+        before = {subject.core: subject.before[0] for subject in self.subjects}
+        by_core = {subject.core: ranks[0] for subject, ranks in subjects}
         if self.watch.record:
-            self.outcome.ending = [*self.outcome.ending[-2:], state_digest(seen[0][0], operation)]
+            ending = state_digest(seen[0][0], self.subjects[0].before[0], operation)
+            self.outcome.ending = [*self.outcome.ending[-2:], ending]
             for core, each in by_core.items():
-                self.outcome.behaviour.setdefault(core, []).append(digests(each))
+                self.outcome.behaviour.setdefault(core, []).append(digests(each, before[core]))
         if self.watch.explain:
-            spec = (
-                None
-                if spec_had_stopped or PREDATES_SPEC or self.config.short_window
-                else self.subjects[0].examiners[0].shadow.snapshot()
-            )
-            self.outcome.frames.append(frame(by_core, spec, found[0][1] if found else None))
+            spec = first.spec_state() if draws_spec else None
+            self.outcome.frames.append(frame(by_core, before, spec, found[0][1].core if found else None))
+        for subject, ranks in subjects:
+            subject.before = [each.snapshot for each in ranks]
 
-    def _count_situations(self) -> None:
-        for name in self.reached:
+    def _count_work(self, seen: Observation) -> None:
+        for call in seen.calls:
+            if isinstance(call, Admission) and call.admitted:
+                self.outcome.hit_tokens += call.hit
+            elif isinstance(call, Forward):
+                self.outcome.computed_tokens += call.end - call.start
+        self.outcome.kernels |= seen.kernels
+
+    def _count_situations(self, examiners: list[Examiner]) -> None:
+        for name in set().union(*(examiner.situations for examiner in examiners)):
             self.outcome.situations[name] += 1
 
     def _examine(
         self, subject: Subject, ranks: list[Observation], first: list[Observation], operation: str
     ) -> list[Violation]:
-        if not subject.examiners:
-            same = ranks == first and all(a.complaint == b.complaint for a, b in zip(ranks, first, strict=True))
-            if subject is not self.subjects[0] and same:
-                subject.unexamined.append((ranks, operation))
-                return []
-            subject.examiners = [Examiner(self.config, self.watch.spacing == 1) for _ in ranks]
-            for earlier, earlier_operation in subject.unexamined:
-                for examiner, seen in zip(subject.examiners, earlier, strict=True):
-                    examiner.examine(seen, earlier_operation)
-        violations = []
-        for examiner, seen in zip(subject.examiners, ranks, strict=True):
-            found, reached = examiner.examine(seen, operation)
-            violations += found
-            self.reached |= reached
-        if len(ranks) > 1 and (apart := disagreement(*ranks)):
+        if not subject.examiners and ranks == first:
+            subject.unexamined.append((ranks, operation))
+            return []
+        pairs = zip(self._examiners(subject), ranks, strict=True)
+        violations = [violation for examiner, seen in pairs for violation in examiner.examine(seen, operation)]
+        if len(ranks) > 1 and (apart := disagreement(ranks, subject.before)):
             violations.append(apart)
         return violations
 
     def _compare_cores(self, one: Observation, other: Observation) -> None:
-        cores = self.subjects[0].core, self.subjects[1].core
-        for violation in step_differences("parity", cores, one, other):
-            self._record(violation, " and ".join(cores))
+        first, second = self.subjects
+        for violation in step_differences("parity", (first.core, second.core), one, other):
+            examiners = [first.examiners[0], *second.examiners[:1]]
+            self._record(violation, f"{first.core} and {second.core}", examiners)
             self.compares_cores = one == other
 
-    def _crashed(self, error: Exception, core: str) -> None:
-        self._record(as_violation(error), core)
-        self.over = True
-
-    def _record(self, violation: Violation, core: str) -> None:
-        reached = self.reached | {f"earlier: {name}" for name in (*self.outcome.situations, *self.reached)}
-        covering = (entry.id for entry in self.watch.known if entry.covers(violation, self.config, reached))
-        known = next(covering, None)
+    def _record(self, violation: Violation, core: str, examiners: list[Examiner]) -> None:
+        """`examiners` are those of the ranks, or of the cores, that it is about."""
+        reached = {name for examiner in examiners for name in examiner.situations | examiner.facts}
+        reached |= {f"earlier: {name}" for name in (*self.outcome.situations, *reached)}
+        if len(examiners) > 1:
+            reached.update(ties_broken_differently(*examiners))
+        known = next((entry.id for entry in self.watch.known if entry.covers(violation, self.config, reached)), None)
         failure = Failure(violation, self.index, core, known)
         if not self.outcome.find(failure.signature):
             self.outcome.failures.append(failure)

@@ -37,7 +37,9 @@ class Known(Record, frozen=True):
 
     def covers(self, violation: Violation, config: Config, situations: Collection[str]) -> bool:
         return (
-            (violation.kind, violation.check) == (self.kind, self.check)
+            violation.check == self.check
+            # A check that was a contract when the entry was written may be a policy now.
+            and (violation.kind == self.kind or (violation.kind, self.kind) == ("spec", "contract"))
             and not {violation.field, *violation.aliases}.isdisjoint(self.fields)
             and all(getattr(config, name) == value for name, value in self.config.items())
             and all(name in situations or name in violation.facts for name in self.situations)

@@ -31,7 +31,7 @@ from radixspec.differential.formats.case import MOST_OPERATIONS_SEEN_SINGLY, Cas
 from radixspec.differential.generate.gate import gate_cases, numbered_case
 from radixspec.differential.generate.mutants import live_functions, mutants_of, plant
 from radixspec.differential.generate.shrink import shrink
-from radixspec.invariants.violation import Violation
+from radixspec.invariants.violation import contract
 
 from . import tracing
 from .messages import Invoke, Ran, Refused, Reply, Returned, Run, Setup, Shrink, Shrunk, Task, Trial, Tried
@@ -105,9 +105,9 @@ class Worker:
         details = (f"at {place[1]}:{place[2]}, in {place[3]}",) if place else ()
         hang, crash = FATAL_CHECKS
         if -code in _ALARMS:
-            violation = Violation(hang, "hang", "a legal call does not return", details)
+            violation = contract(hang, "hang", "a legal call does not return", *details)
         else:
-            violation = Violation(crash, cause, f"a legal call kills the process with {cause}", details)
+            violation = contract(crash, cause, f"a legal call kills the process with {cause}", *details)
         step, core, case = self.progress
         if isinstance(self.task, Trial):
             return Tried(case if case < self.task.gate_size else None, case, violation.check)

@@ -96,7 +96,7 @@ def start_decode_step(serving: Serving, request: Request, is_draft: bool = False
 
 
 def _release_passed_windows(serving: Serving, request: Request) -> None:
-    """Each window goes by itself, unless a state that is still to be published needs it. The state's lock goes last."""
+    """A request holds the tree's part of a window only while it, or a state that it has yet to publish, reads there."""
     windows = serving.tree.windows
     for component, window in windows.items():
         is_needed = request.tracked is not None and request.tracked - window < request.shared
@@ -122,7 +122,7 @@ def state_length(serving: Serving, request: Request) -> int:
 
 
 def checkpoint_is_deferred(serving: Serving, request: Request) -> bool:
-    """Below level 3, a running request publishes a state only where another request branched off."""
+    """A state in mid-prompt is worth its slot only at a known branch point, unless every chunk is to keep one."""
     return not serving.state_per_chunk and state_length(serving, request) != request.mamba_branch
 
 

@@ -2,11 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from radixspec.models.state import DEVICE, FULL, HOST, MAMBA, SWA, Node, Slots, Tree
+from radixspec.models.state import DEVICE, FULL, HOST, MAMBA, SWA, Node, Plan, Slots, Tree
 from radixspec.models.tree.match import swa_only_on_host
-
-# The nodes that one copy covers, per component, shallowest first.
-Plan = dict[str, list[Node]]
 
 
 def swa_to_back_up(tree: Tree, node: Node) -> list[Node]:
@@ -89,6 +86,13 @@ def finish_backup(ack: Node) -> None:
     for node in ack.upward():
         if node.backup_ack is ack:
             node.backup_ack = None
+
+
+def offload_sources(tree: Tree, node: Node) -> dict[str, Slots]:
+    """A cached node is offloaded as the insert passes it, which is before it is given its state."""
+    if node.is_offloaded or node.backup_ack:
+        return {}
+    return {part: slots for part, slots in node.device.items() if part != MAMBA or node is not tree.given_state}
 
 
 def finish_offload(ack: Node, succeeded: bool) -> None:

@@ -1,11 +1,24 @@
-"""The budgets of buffer_only, where the host pools only stage what goes to and comes from storage."""
+"""The budgets of buffer_only, where the host pools only stage what goes to and comes from storage.
+
+A request waits for a prefetch and nobody waits for a write, so writes make way.
+"""
+
+from typing import NamedTuple
 
 from radixspec.models.state import FULL, MAMBA, SWA, Settings
 from radixspec.models.tree.insert import whole_pages
 
 
+class StagingPool(NamedTuple):
+    component: str
+    size: int
+    free: int
+    writing: int  # Full slots that writes hold
+    fetching: int  # Full slots that prefetches hold
+
+
 def pin_cap(device_tokens: int) -> int:
-    """How many device tokens prefetches may pin between them, so that what they extend is not evicted."""
+    """Prefetches may keep half of the device from being evicted under them."""
     return device_tokens // 2
 
 
@@ -14,11 +27,16 @@ def fetch_size(settings: Settings, component: str, hit: int) -> int:
     return {FULL: hit, SWA: min(hit, whole_pages(settings.window or 0, settings.page)), MAMBA: 1}[component]
 
 
-def write_must_wait(
-    settings: Settings, component: str, size: int, pool: int, free: int, writing: int, fetching: int
-) -> bool:
-    """Writes leave a tenth of each pool to prefetches, and a window of the SWA pool. They may always have a fifth."""
-    if component == FULL:
-        return size > free or writing >= max(pool // 5, pool - fetching - pool // 10)
-    window = whole_pages(settings.window or 0, settings.page) if component == SWA else 0
-    return size > free - max(window, pool // 10)
+def reserve(settings: Settings, component: str, size: int) -> int:
+    """What writes leave for the next prefetch: a tenth of the pool, and of SWA enough for any one prefetch."""
+    one_window = fetch_size(settings, SWA, hit=size + (settings.window or 0)) if component == SWA else 0
+    return max(size // 10, one_window)
+
+
+def write_may_start(settings: Settings, pool: StagingPool, slots: int) -> bool:
+    kept_free = reserve(settings, pool.component, pool.size)
+    if pool.component != FULL:
+        return slots + kept_free <= pool.free
+    # One Full write may eat into the reserve, and writes that hold under a fifth never starve.
+    is_starved = pool.writing < pool.size // 5
+    return slots <= pool.free and (is_starved or pool.writing + pool.fetching + kept_free < pool.size)

@@ -1,21 +1,15 @@
 """Nodes filled from storage: into the host tier, or straight onto the device under buffer_only."""
 
-from dataclasses import dataclass
-
+from radixspec.models.deviations import Deviation
+from radixspec.models.events import Carried, Filled
 from radixspec.models.state import FULL, MAMBA, SWA, Node, Prefix, Slots, Tree
-
-
-@dataclass
-class Filled:
-    already_cached: int  # this many of the fetched slots are not needed
-    node: Node | None
 
 
 def insert_host(tree: Tree, anchor: Node, key: Prefix, slots: Slots) -> Filled:
     """`slots` hold the part of `key` below `anchor`."""
     anchor.used = tree.tick()
     if not slots:
-        return Filled(0, None)
+        return Filled(0, 0, None)
     last, already_cached = anchor, 0
     for last in tree.descend(key, anchor):
         last.used = tree.tick()
@@ -25,14 +19,25 @@ def insert_host(tree: Tree, anchor: Node, key: Prefix, slots: Slots) -> Filled:
         else:
             last.host[FULL] = slots[last.start - anchor.end : last.end - anchor.end]
     if last.end == len(key.units):
-        return Filled(already_cached, last if FULL in last.host else None)
+        is_dropped = FULL not in last.host and tree.deviates(Deviation.FETCHED_WINDOW_IS_DROPPED)
+        return Filled(already_cached, len(slots), None if is_dropped else last.name)
     leaf = tree.add_leaf(last, key, last.priority)
     leaf.host[FULL] = slots[last.end - anchor.end :]
-    return Filled(already_cached, leaf)
+    return Filled(already_cached, len(slots), key)
 
 
-def fill_host_window(tree: Tree, anchor: Node, tail: Node, slots: Slots) -> list[int]:
-    """Attach a fetched window that ends at `tail`, and return the slots that were not needed."""
+def fill_host(tree: Tree, anchor: Node, tail: Node | None, fetched: Carried) -> dict[str, list[int]]:
+    """Returns the slots that were not needed."""
+    unused = {component: list(slots) for component, slots in fetched.items()}
+    if tail and SWA in fetched:
+        unused[SWA] = _fill_host_window(tree, anchor, tail, fetched[SWA])
+    if tail and MAMBA in fetched and MAMBA not in tail.host:
+        tail.host[MAMBA], unused[MAMBA] = fetched[MAMBA], []
+        tree.queue_for_host_eviction(tail, MAMBA)
+    return {component: slots for component, slots in unused.items() if slots}
+
+
+def _fill_host_window(tree: Tree, anchor: Node, tail: Node, slots: Slots) -> list[int]:
     start = tail.end - len(slots)
     unused = list(slots[: max(anchor.end - start, 0)])
     for node in list(tail.trailing(tail.end - max(start, anchor.end))):
@@ -45,14 +50,6 @@ def fill_host_window(tree: Tree, anchor: Node, tail: Node, slots: Slots) -> list
         node.host[SWA] = part
         tree.queue_for_host_eviction(node, SWA)
     return unused
-
-
-def fill_host_state(tree: Tree, tail: Node, slots: Slots) -> list[int]:
-    if MAMBA in tail.host:
-        return list(slots)
-    tail.host[MAMBA] = slots
-    tree.queue_for_host_eviction(tail, MAMBA)
-    return []
 
 
 def fill_device_window(tree: Tree, key: Prefix, start: int, slots: Slots) -> None:

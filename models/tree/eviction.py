@@ -2,33 +2,20 @@
 
 from dataclasses import dataclass, field
 
-from radixspec.models.state import DEVICE, FULL, HOST, MAMBA, SWA, Choose, Freed, Node, Tree, first
+from radixspec.models.deviations import Deviation
+from radixspec.models.state import DEVICE, FULL, HOST, MAMBA, SWA, Choices, Freed, Node, Tie, Tree
 from radixspec.models.tiers.backup import lacks_host_parts, swa_to_back_up
 
 from . import sessions
-from .policies import cheapest_states, first_victims, state_value
-
-# Losing a window makes the node's state useless, so the state goes with it.
-CASCADE = {FULL: (MAMBA, SWA, FULL), SWA: (SWA, MAMBA), MAMBA: (MAMBA,)}
-
-
-@dataclass
-class Walk:
-    """One pass over a component's candidates. No node is offered twice."""
-
-    component: str
-    quota: int
-    began: int = 0
-    offered: set[Node] = field(default_factory=set)
+from .policies import cheapest_states, first_victims, state_value, stops_early
 
 
 @dataclass
 class Step:
     leaf: Node | None = None  # the controller is to evict this node whole
     back_up_first: Node | None = None
-    backup_size: int = 0
+    window_size: int = 0  # the host SWA slots that this backup takes
     freed: Freed = field(default_factory=Freed)
-    tied: bool = False
 
 
 def is_device_leaf(node: Node, held: set[Node]) -> bool:
@@ -40,35 +27,36 @@ def is_device_leaf(node: Node, held: set[Node]) -> bool:
     return resident(node) and node not in held and not any(map(resident, node.children.values()))
 
 
-def next_victim(tree: Tree, walk: Walk, evicted: int, choose: Choose = first) -> Step:
+def next_victim(tree: Tree, evicted: int, choices: Choices) -> Step:
     """A leaf goes whole. An inner node loses only this component, and stays as a tombstone."""
-    component, held = walk.component, tree.held(DEVICE)
+    if tree.joint_victim:
+        return Step(freed=tombstone(tree, tree.joint_victim, SWA))
+    walk, component, held = tree.walk, tree.walk.component, tree.held(DEVICE)
+    if evicted >= walk.quota:
+        return Step()
     if component == FULL:
         candidates = [node for node in tree.nodes() if is_device_leaf(node, held)]
     else:
         locked = tree.held(DEVICE, component)
         candidates = [node for node in tree.nodes() if component in node.device and node not in locked]
     candidates = [node for node in candidates if node not in walk.offered]
-    step = Step()
-    if evicted >= walk.quota or not candidates:
-        return step
+    if not candidates or stops_early(tree, candidates, DEVICE, component, walk.began, choices):
+        return Step()
 
     if component == MAMBA and tree.settings.policy == "state_cost":
-        cheapest = cheapest_states(candidates)
-        victim, step.tied = choose(cheapest), len(cheapest) > 1
+        victim = choices.among(cheapest_states(candidates), Tie.STATE_COST)
         tree.cost_watermark = max(tree.cost_watermark, state_value(victim))
     else:
-        victim = choose(first_victims(tree, candidates, DEVICE, component, walk.began))
+        victim = choices.among(first_victims(tree, candidates, DEVICE, component, walk.began), Tie.SESSION)
     walk.offered.add(victim)
 
     is_leaf = is_device_leaf(victim, held)
     if is_leaf and sessions.goes_whole(tree, victim, component):
-        step.leaf = victim
-    elif size := _inner_backup_size(tree, victim, component):
-        step.back_up_first, step.backup_size = victim, size
-    else:
-        step.freed = tombstone(tree, victim, component, is_leaf=is_leaf)
-    return step
+        return Step(leaf=victim)
+    if _needs_backup(tree, victim, component):
+        window = swa_to_back_up(tree, victim) if component == SWA else []
+        return Step(back_up_first=victim, window_size=sum(len(part.units) for part in window))
+    return Step(freed=tombstone(tree, victim, component, is_leaf=is_leaf))
 
 
 def next_joint_victim(tree: Tree) -> tuple[str, Node] | None:
@@ -82,33 +70,50 @@ def next_joint_victim(tree: Tree) -> tuple[str, Node] | None:
     return min(candidates, key=lambda candidate: candidate[:2])[2:] if candidates else None
 
 
-def _inner_backup_size(tree: Tree, node: Node, component: str) -> int:
-    if not tree.settings.write_back or component in node.host:
-        return 0
-    if component == MAMBA:
-        return 1
-    return 0 if FULL in node.host else sum(len(part.units) for part in swa_to_back_up(tree, node))
+def _needs_backup(tree: Tree, node: Node, component: str) -> bool:
+    """Under write_back, whatever a tombstone takes off the device is copied first, unless the host has it."""
+    if not tree.settings.write_back:
+        return False
+    state_is_lost = MAMBA in node.device and MAMBA not in node.host
+    if component == MAMBA or not tree.settings.swa_host_pool:
+        return state_is_lost
+    if SWA in node.host:
+        return state_is_lost and not tree.deviates(Deviation.STATE_BESIDE_HOST_WINDOW_IS_LOST)
+    if not swa_to_back_up(tree, node):
+        return False
+    return not (FULL in node.host and tree.deviates(Deviation.WINDOW_BESIDE_HOST_KV_IS_LOST))
 
 
-def finish_inner_eviction(tree: Tree, walk: Walk, node: Node) -> Freed:
+def finish_inner_eviction(tree: Tree, node: Node) -> Freed:
     """Go on after the backup, whether or not it found room. The wait may have changed the victim."""
-    being_loaded = walk.component == MAMBA and node.load_anchor is not None
-    if being_loaded or node in tree.held(DEVICE, walk.component):
+    component = tree.walk.component
+    if node in tree.held(DEVICE, component):
+        return Freed()
+    if component == MAMBA and node.load_anchor and tree.deviates(Deviation.STATE_ABOVE_A_LOAD_STAYS):
         return Freed()
     is_leaf = is_device_leaf(node, tree.held(DEVICE))
-    if is_leaf and sessions.goes_whole(tree, node, walk.component):
-        walk.offered.discard(node)
+    if is_leaf and sessions.goes_whole(tree, node, component):
+        tree.walk.offered.discard(node)
         return Freed()
-    return tombstone(tree, node, walk.component, is_leaf=is_leaf)
+    return tombstone(tree, node, component, is_leaf=is_leaf)
 
 
 def tombstone(
     tree: Tree, node: Node, component: str, tier: str = DEVICE, freed: Freed | None = None, is_leaf: bool = False
 ) -> Freed:
-    """A leaf that a session keeps alive loses its window too, unless that is claimed."""
+    """No match ends where a window is missing, so the state and the other window go with it, unless that is in use.
+
+    A leaf that a session keeps alive loses its windows with its state too.
+    """
     freed = freed or Freed()
-    for dropped in CASCADE[SWA if is_leaf and not tree.claimed(node, SWA) else component]:
-        tree.drop(node, tier, dropped, freed)
+    tree.drop(node, tier, component, freed)
+    if component == MAMBA and not is_leaf:
+        return freed
+    for window in tree.settings.windows:
+        is_spared = tree.claimed(node, window) and not tree.claimed(node, component)
+        if window in node.slots(tier) and not (is_spared or node in tree.held(tier, window)):
+            tree.drop(node, tier, window, freed)
+    tree.drop(node, tier, MAMBA, freed)
     return freed
 
 
@@ -119,8 +124,9 @@ def delete(tree: Tree, node: Node, freed: Freed) -> None:
 
 def demote(tree: Tree, node: Node) -> Freed:
     """Whatever is now on the host alone starts to age, even under a host lock."""
-    node.awaits_demotion = False
-    freed = tombstone(tree, node, FULL)
+    node.awaits_demotion, freed = False, Freed()
+    for component in reversed(tree.settings.components):
+        tree.drop(node, DEVICE, component, freed)
     for component in tree.settings.components:
         tree.queue_for_host_eviction(node, component)
     return freed
@@ -150,24 +156,23 @@ def drop_subtree(tree: Tree, top: Node) -> Freed | None:
 
 
 def enforce_path_cap(tree: Tree, tail: Node) -> Freed:
-    """Drop the shallowest states beyond the cap. The tail, forks, leaves and locked states stay."""
+    """A path keeps so many states. Those nearest the root save the least prefill, so they are given up first."""
+    states = [node for node in tail.upward() if MAMBA in node.device or MAMBA in node.host]
+    beyond_the_cap = max(len(states) - (tree.settings.states_per_path or len(states)), 0)
+    held, read, copied = tree.held(DEVICE), tree.held(DEVICE, MAMBA), tree.held(HOST, MAMBA)
+
+    def is_a_waypoint(node: Node) -> bool:
+        """No request ends or branches there."""
+        return node is not tail and len(node.children) == 1 and not is_device_leaf(node, held)
+
+    def idle_copies(node: Node) -> list[str]:
+        in_transit = node in copied or node.backup_ack or node.load_anchor
+        tiers = [] if node in read else [DEVICE] if in_transit else [DEVICE, HOST]
+        return [tier for tier in tiers if MAMBA in node.slots(tier)]
+
+    spare = [node for node in reversed(states) if is_a_waypoint(node) and idle_copies(node)]
     freed = Freed()
-    cap = tree.settings.states_per_path
-    if cap is None:
-        return freed
-    holders = [node for node in tail.upward() if MAMBA in node.device or MAMBA in node.host]
-    excess = len(holders) - cap
-    held, locked, host_locked = tree.held(DEVICE), tree.held(DEVICE, MAMBA), tree.held(HOST, MAMBA)
-    for node in reversed(holders):
-        if excess <= 0 or node is tail:
-            break
-        if node in locked or len(node.children) != 1 or is_device_leaf(node, held):
-            continue
-        host_copy_busy = node in host_locked or node.backup_ack or node.load_anchor
-        if host_copy_busy and MAMBA not in node.device:
-            continue
-        tree.drop(node, DEVICE, MAMBA, freed)
-        if not host_copy_busy:
-            tree.drop(node, HOST, MAMBA, freed)
-        excess -= 1
+    for node in spare[:beyond_the_cap]:
+        for tier in idle_copies(node):
+            tree.drop(node, tier, MAMBA, freed)
     return freed

@@ -1,34 +1,11 @@
 """Inserting a request's slots: what the tree adopts, and what it hands back as duplicates."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from radixspec.models.state import DEVICE, FULL, MAMBA, SWA, Node, Prefix, Slots, Tree
+from radixspec.models.events import Insert, Inserted
+from radixspec.models.state import DEVICE, FULL, MAMBA, SHORT_SWA, SWA, Node, Slots, Tree
 from radixspec.models.tiers.backup import lacks_host_parts
-
-
-@dataclass(frozen=True)
-class Insert:
-    key: Prefix
-    full: Slots
-    swa: Slots = ()  # the SWA slot that each Full slot maps to
-    state: Slots = ()
-    floor: int = 0  # the request has freed its SWA below this position
-    shared: int = 0  # below this position its slots are the tree's own (prev_prefix_len)
-    counted: int = 0  # it has counted a hit on the nodes up to here (inserted_len)
-    priority: int = 0
-
-
-@dataclass
-class Inserted:
-    node: Node
-    overlap: int = 0
-    state_existed: bool = False
-    free_full_only: list[int] = field(default_factory=list)
-    free_both: list[int] = field(default_factory=list)
-    backups: list[Node] = field(default_factory=list)
-    checks_path_cap: bool = False
 
 
 class Overlap(NamedTuple):
@@ -51,34 +28,60 @@ def whole_pages(length: int, page: int) -> int:
 
 
 def insert(tree: Tree, request: Insert) -> Inserted:
-    done = Inserted(tree.root)
+    done, last = Inserted(request.key), tree.root
     tree.root.priority = max(tree.root.priority, request.priority)
+    tree.given_state = None
     if not request.key.units:
         done.state_existed = True
         return done
-    for node in tree.descend(request.key):
-        node.used = tree.tick()
-        node.priority = max(node.priority, request.priority)
-        if FULL in node.device:
-            _overlap(tree, node, request, done)
+    for last in tree.descend(request.key):
+        last.used = tree.tick()
+        last.priority = max(last.priority, request.priority)
+        if FULL not in last.device:
+            _adopt(tree, last, request, cap=False)
+        elif tree.settings.short_window:
+            _overlap_windows(tree, last, request, done)
         else:
-            _adopt(tree, node, request, cap=False)
-        _count_hit(tree, node, request, done)
-        done.node = node
-    done.overlap = done.node.end
+            _overlap(tree, last, request, done)
+        _count_hit(tree, last, request, done)
+    done.overlap = last.end
 
     is_new = done.overlap < len(request.key.units)
     if is_new:
-        done.node = tree.add_leaf(done.node, request.key, request.priority)
-        _adopt(tree, done.node, request, cap=True)
+        last = tree.add_leaf(last, request.key, request.priority)
+        _adopt(tree, last, request, cap=True)
     if tree.settings.state_grid:
-        _attach_state(tree, request.state, done)
-    tree.use_window(done.node)
+        _attach_state(tree, last, request.state, done)
+    tree.use_window(last)
     if is_new:
-        _count_hit(tree, done.node, request, done)
-    elif _gained_parts_to_back_up(tree, done.node):
-        _back_up(done.node, done)
+        _count_hit(tree, last, request, done)
+        return done
+    tree.given_state = None if done.state_existed else last
+    if _gained_parts_to_back_up(tree, last):
+        _back_up(last, done)
     return done
+
+
+def _floors(tree: Tree, request: Insert) -> dict[str, int]:
+    floors = {SWA: request.floor, SHORT_SWA: request.short_floor}
+    return {window: floors[window] for window in tree.settings.windows}
+
+
+def _parts_from(tree: Tree, node: Node, position: int, window: str) -> list[Node]:
+    """The nodes that lack `window` from there to the end of `node`, shallowest first. One that straddles is split."""
+    parts = [part for part in node.trailing(node.end - position) if window not in part.device][::-1]
+    if parts and parts[0].start < position:
+        tree.split(parts[0], position)
+    return parts
+
+
+def _overlap_windows(tree: Tree, node: Node, request: Insert, done: Inserted) -> None:
+    """With two windows the tree keeps its Full KV, and each window revives its own tombstones from its own floor."""
+    own = max(request.shared, node.start)
+    done.free_full_only += request.full[own : node.end]
+    for window, floor in _floors(tree, request).items():
+        for part in _parts_from(tree, node, max(floor, own), window):
+            tree.place(part, window, part.device[FULL])
 
 
 def _overlap(tree: Tree, node: Node, request: Insert, done: Inserted) -> None:
@@ -103,19 +106,17 @@ def _overlap(tree: Tree, node: Node, request: Insert, done: Inserted) -> None:
 def _adopt(tree: Tree, node: Node, request: Insert, cap: bool) -> None:
     """Give `node` the request's slots. A new leaf is capped, so that locking it pins one window only."""
     node.device[FULL] = request.full[node.start : node.end]
-    window = tree.settings.window
-    if not window or request.floor >= node.end:
-        return
-    if request.floor > node.start:
-        tree.split(node, request.floor)
-    last_window = node.end - whole_pages(window, tree.settings.page)
-    parts = [tree.split(node, last_window), node] if cap and last_window > node.start else [node]
-    for part in parts:
-        tree.place(part, SWA, request.swa[part.start : part.end])
+    start = node.start
+    for window, floor in _floors(tree, request).items():
+        length = whole_pages(tree.settings.windows[window], tree.settings.page)
+        for part in _parts_from(tree, node, max(floor, start), window):
+            for piece in [tree.split(part, part.end - length), part] if cap and len(part.units) > length else [part]:
+                slots = request.full if tree.settings.unified else request.swa
+                tree.place(piece, window, slots[piece.start : piece.end])
 
 
-def _attach_state(tree: Tree, state: Slots, done: Inserted) -> None:
-    node, host_only = done.node, tree.settings.host_only_states
+def _attach_state(tree: Tree, node: Node, state: Slots, done: Inserted) -> None:
+    host_only = tree.settings.host_only_states
     done.state_existed = not state or MAMBA in (node.host if host_only else node.device)
     if not state or (host_only and done.state_existed):
         return
@@ -161,7 +162,7 @@ def _back_up(node: Node, done: Inserted, is_done: Callable[[Node], bool] = _is_o
     """Ancestors go first, so that what is on the host is always a prefix."""
     chain = [node]
     for ancestor in list(node.upward())[1:]:
-        if is_done(ancestor) or ancestor in done.backups[-1:]:
+        if is_done(ancestor) or ancestor.name in done.backups[-1:]:
             break
         chain.append(ancestor)
-    done.backups += reversed(chain)
+    done.backups += [each.name for each in reversed(chain)]

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable
 
-from radixspec.models.state import DEVICE, FULL, MAMBA, Node, Settings, Tree
+from radixspec.models.deviations import Deviation
+from radixspec.models.state import DEVICE, FULL, MAMBA, Choices, Node, Settings, Tree
 
 Rank = Callable[[Node, Settings], tuple[int, ...]]
 
@@ -47,6 +48,14 @@ def first_victims(tree: Tree, nodes: list[Node], tier: str, component: str, sinc
     oldest = min(nodes, key=lambda node: (used(node), node.end))
     tied = next((ticks for ticks in tree.unordered if used(oldest) in ticks), ())
     return [node for node in nodes if node is oldest or used(node) in tied]
+
+
+def stops_early(tree: Tree, nodes: list[Node], tier: str, component: str, since: int, choices: Choices) -> bool:
+    """A pass is meant to reach every candidate, also those that left a session while it ran."""
+    if component == FULL or tree.reordered.get(component, 0) <= since:
+        return False
+    all_moved = all((node.device_used if tier == DEVICE else node.host_used)[component] > since for node in nodes)
+    return all_moved and not choices.goes_on_to(nodes) and tree.deviates(Deviation.MOVED_VICTIMS_ARE_SKIPPED)
 
 
 def state_value(node: Node) -> float:

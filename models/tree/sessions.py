@@ -1,6 +1,7 @@
 """Session-aware caching: what a session's finished requests have claimed goes last."""
 
-from radixspec.models.state import FULL, MAMBA, SWA, Claim, Node, Tree
+from radixspec.models.deviations import Deviation
+from radixspec.models.state import FULL, MAMBA, Claim, Node, Tree
 
 from .match import window_step
 
@@ -57,18 +58,19 @@ def goes_whole(tree: Tree, leaf: Node, component: str) -> bool:
 
 def _anchor(tree: Tree, node: Node, component: str) -> Node | None:
     """The run of SWA is counted upward here, so past a gap the claim lands at the top of the next whole window."""
-    window = run = tree.settings.window or 0
+    window = run = tree.settings.windows.get(component, 0)
+    short_is_refused = not tree.settings.gated and tree.deviates(Deviation.SHORT_RUN_IS_REFUSED)
     for above in node.upward():
         usable = component in above.device or component in above.host
-        if component == SWA:
-            run, usable = window_step(run, usable, len(above.units), window, tree.settings.gated)
+        if window:
+            run, usable = window_step(run, usable, len(above.units), window, tree.settings.gated, short_is_refused)
         if usable:
             return above
     return None
 
 
 def _add(tree: Tree, session: str, component: str, anchor: Node) -> None:
-    span = {FULL: anchor.end, SWA: (tree.settings.window or 0) + tree.settings.page, MAMBA: 1}[component]
+    span = anchor.end if component == FULL else tree.settings.windows.get(component, 0) + tree.settings.page
     start = anchor.end - 1 if component == MAMBA else min(node.start for node in anchor.trailing(span))
     new = Claim(session, component, anchor, start)
     _refresh_unclaimed(tree, new)

@@ -146,22 +146,6 @@ class Search:
                 f"cached = {cached}",
                 f'self.assertEqual(server.announced()["GPU"] * {self.case.config.page}, cached)',
             ]
-        if owed := violation.owed:
-            units = owed.key.units
-            tokens = units if isinstance(units[0], int) else [units[0][0], *(unit[1] for unit in units)]  # type: ignore[index]
-            key = ops.Key(tuple(tokens), *owed.key.namespace)  # type: ignore[arg-type]
-            if violation.field == "not restored":
-                yield [f"self.assertEqual(list(server.hits.values())[-1], {owed.length})"]
-            elif violation.check == "hits-kept":
-                found = f"found = server.match({key_arguments(key)})"
-                yield [found, f"self.assertEqual(found.device_prefix_len + found.host_hit_length, {owed.length})"]
-            elif violation.check == "storage":
-                pattern = "*" if owed.component == "full" else f"*.{owed.component}*"
-                yield [f'self.assertGreater(len(list(server.folder.glob("{pattern}"))), {owed.length})']
-            else:
-                yield [
-                    f"self.assertIn({owed.length}, server.held({key_arguments(key, component_type(owed.component))}))"
-                ]
 
     def _questions(self) -> Iterator[str]:
         config, keys = self.case.config, self._keys()

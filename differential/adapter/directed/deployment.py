@@ -127,8 +127,7 @@ def deployed(config: Config, device: str) -> Iterator[Callable[[str], Deployment
             undo.enter_context(kernels.watched(config, device))
         if config.media:
             undo.enter_context(media.enabled())
-        if config.sessions:
-            undo.enter_context(standins.repeatable_addresses())
+        undo.enter_context(standins.repeatable_addresses())
         if config.ranks > 1:
             undo.enter_context(two_ranks())
         folder = Path(undo.enter_context(tempfile.TemporaryDirectory(prefix="radixspec-"))) if config.storage else None

@@ -13,6 +13,7 @@ from sglang.srt.mem_cache.memory_pool import KVWriteLoc
 from radixspec.differential.adapter.record import memory
 from radixspec.differential.adapter.record.log import CallLog
 from radixspec.differential.adapter.record.snapshot import read_mappings
+from radixspec.invariants.activities import Forward
 from radixspec.invariants.observation import Pool
 from radixspec.invariants.stamps import POISON, stamps_of
 from radixspec.models.state import DEVICE, FULL, MAMBA, SWA, key_of
@@ -69,9 +70,7 @@ class Model:
                 component: [content[component][slot // self.lanes[component].grain] for slot in read]
                 for component, read in slots.items()
             }
-            self.log.note(
-                "forward", request=request.rid, start=start, end=end, tracked=tracked[index], output=output
-            ).result = {"slots": slots, "seen": seen}
+            self.log.note(Forward(request.rid, start, end, tracked[index], output, slots, seen))
         self._write_kv(batch.out_cache_loc, written)
         if states:
             self.lanes[MAMBA].write(list(states), list(states.values()))

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any
 
 from sglang.srt.mem_cache.hicache_storage import PoolHitPolicy, PoolName
 from sglang.srt.mem_cache.unified_cache.unified_cache_linker import LayerWiseLoadCounter, UnifiedCacheLinker
@@ -14,8 +13,11 @@ from sglang.srt.mem_cache.unified_cache.unified_cache_linker import LayerWiseLoa
 from radixspec.differential.adapter.record import memory
 from radixspec.differential.adapter.record.log import CallLog
 from radixspec.differential.adapter.record.memory import COMPONENTS_BY_POOL
+from radixspec.differential.adapter.theirs import Transfer
 from radixspec.differential.formats.operations import Worker
-from radixspec.invariants.observation import Content, Pool, StoredPage
+from radixspec.invariants import activities as on
+from radixspec.invariants.activities import Content
+from radixspec.invariants.observation import Pool, StoredPage
 from radixspec.models.state import DEVICE, MAMBA
 
 from .build import LAYERS_PER_POOL, Stack, layers_of
@@ -23,8 +25,8 @@ from .build import LAYERS_PER_POOL, Stack, layers_of
 
 @dataclass
 class Copy:
-    transfers: list[Any]
-    result: Future[Any]
+    transfers: list[Transfer]
+    result: Future[bool]
     is_write: bool
 
 
@@ -52,15 +54,15 @@ class Store(UnifiedCacheLinker):  # type: ignore[misc]
     def reset(self) -> None:
         self.copies: deque[Copy] = deque()
         self.offloads: deque[Future[bool]] = deque()
-        self.queries: deque[tuple[list[Any], Future[list[int]]]] = deque()
-        self.queued_loads: dict[str, list[Any]] = {}
-        self.loading: list[Any] = []
+        self.queries: deque[tuple[list[Transfer], Future[list[int]]]] = deque()
+        self.queued_loads: dict[str, list[Transfer]] = {}
+        self.loading: list[Transfer] = []
         self.lanes_loaded: set[tuple[str, int]] = set()
         self.failed_loads: set[str] = set()
 
     close = reset
 
-    def _pages_of(self, transfer: Any) -> Iterator[tuple[str, str, list[int]]]:
+    def _pages_of(self, transfer: Transfer) -> Iterator[tuple[str, str, list[int]]]:
         """Each page's component, hash and rows."""
         component = COMPONENTS_BY_POOL[transfer.name]
         grain = self.lanes[component].grain
@@ -70,19 +72,26 @@ class Store(UnifiedCacheLinker):  # type: ignore[misc]
         for index, key in enumerate(transfer.keys):
             yield component, key, rows[index * size : (index + 1) * size]
 
-    def _fails(self, access: str, transfers: list[Any]) -> bool:
+    def _fails(self, access: str, transfers: list[Transfer]) -> bool:
         if access not in self.failures:
             return False
         self.failures[access] -= sum(len(transfer.keys) for transfer in transfers)
         if failed := self.failures[access] < 0:
             del self.failures[access]
-            self.log.note("storage_failure", access=access)
+            pages = [page for transfer in transfers for page in self._pages_of(transfer)]
+            held = self._held(pages) if access == "write" else {page[:2]: self.leased[page[:2]] for page in pages}
+            stamps = frozenset(it for contents in held.values() for it in contents if isinstance(it, int))
+            self.log.note(on.StorageFailure(access, stamps))
         return failed
 
-    def lookup(self, rid: str, transfers: list[Any]) -> list[int]:
+    def _held(self, pages: Iterable[tuple[str, str, list[int]]]) -> dict[tuple[str, str], list[Content]]:
+        device = dict(zip(self.lanes, memory.read([lanes.decode() for lanes in self.lanes.values()]), strict=True))
+        return {(component, key): [device[component][row] for row in rows] for component, key, rows in pages}
+
+    def lookup(self, rid: str, transfers: list[Transfer]) -> list[int]:
         hashes = next(transfer.keys for transfer in transfers if transfer.name == PoolName.KV)
 
-        def needs(transfer: Any, end: int) -> list[tuple[str, str]]:
+        def needs(transfer: Transfer, end: int) -> list[tuple[str, str]]:
             start = max(end - len(transfer.keys), 0) if transfer.hit_policy == PoolHitPolicy.TRAILING_PAGES else 0
             return [(COMPONENTS_BY_POOL[transfer.name], key) for key in hashes[start:end]]
 
@@ -98,13 +107,13 @@ class Store(UnifiedCacheLinker):  # type: ignore[misc]
             end for end in range(1, reach + 1) if all(name in self.pages for it in others for name in needs(it, end))
         ]
 
-    def submit_lookup(self, rid: str, transfers: list[Any], peer_hint: str | None = None) -> Future[list[int]]:
+    def submit_lookup(self, rid: str, transfers: list[Transfer], peer_hint: str | None = None) -> Future[list[int]]:
         self.queries.append((transfers, Future()))
         return self.queries[-1][1]
 
-    def load(self, rid: str, transfers: list[Any]) -> bool:
+    def load(self, rid: str, transfers: list[Transfer]) -> bool:
         self.queued_loads[rid] = transfers
-        self.log.note("linked_load", request=rid)
+        self.log.note(on.LinkedLoad(rid))
         return True
 
     def cancel_queued_load(self, rid: str) -> bool:
@@ -137,7 +146,7 @@ class Store(UnifiedCacheLinker):  # type: ignore[misc]
         self._read(self.loading, due - self.lanes_loaded)
         self.lanes_loaded |= due
 
-    def _read(self, transfers: list[Any], due: set[tuple[str, int]] | None = None) -> None:
+    def _read(self, transfers: list[Transfer], due: set[tuple[str, int]] | None = None) -> None:
         for transfer in transfers:
             component, pages = COMPONENTS_BY_POOL[transfer.name], list(self._pages_of(transfer))
             lanes = self.lanes[component]
@@ -152,13 +161,13 @@ class Store(UnifiedCacheLinker):  # type: ignore[misc]
         self.loading, self.failed_loads = [], set()
         return bool(self.layer_done_counter.finish(counter_index))
 
-    def prefetch(self, transfers: list[Any]) -> Future[bool]:
+    def prefetch(self, transfers: list[Transfer]) -> Future[bool]:
         self.copies.append(Copy(transfers, Future(), is_write=False))
         # A copy that has begun cannot be called off, so its slots must outlast it.
         self.copies[-1].result.set_running_or_notify_cancel()
         return self.copies[-1].result
 
-    def offload(self, transfers: list[Any], session_id: str | None = None) -> bool:
+    def offload(self, transfers: list[Transfer], session_id: str | None = None) -> bool:
         self.copies.append(Copy(transfers, Future(), is_write=True))
         self.offloads.append(self.copies[-1].result)
         return True
@@ -177,9 +186,7 @@ class Store(UnifiedCacheLinker):  # type: ignore[misc]
         copy = self.copies.popleft()
         failed = self._fails("write" if copy.is_write else "read", copy.transfers)
         if copy.is_write and not failed:
-            held = dict(zip(self.lanes, memory.read([lanes.decode() for lanes in self.lanes.values()]), strict=True))
-            for component, key, rows in (page for transfer in copy.transfers for page in self._pages_of(transfer)):
-                self.pages[component, key] = [held[component][row] for row in rows]
+            self.pages |= self._held(page for transfer in copy.transfers for page in self._pages_of(transfer))
         elif not failed:
             self._read(copy.transfers)
         copy.result.set_result(not failed)
@@ -187,7 +194,7 @@ class Store(UnifiedCacheLinker):  # type: ignore[misc]
 
     def land_all(self) -> None:
         while self.land():
-            self.log.note("landed")
+            self.log.note(on.Landed())
 
     def has_work(self, worker: Worker) -> bool:
         return worker == "query" and bool(self.queries)
@@ -221,6 +228,9 @@ class Store(UnifiedCacheLinker):  # type: ignore[misc]
             pool = DEVICE, COMPONENTS_BY_POOL[transfer.name]
             slots[pool] = slots.get(pool, ()) + tuple(transfer.device_indices.tolist())
         return slots
+
+    def in_pipeline(self) -> dict[Pool, set[int]] | None:
+        return {}
 
     def pending(self) -> dict[str, int]:
         linker = self.cache.linker

@@ -22,7 +22,9 @@ from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from radixspec.differential.adapter.record.log import CallLog
 from radixspec.differential.adapter.record.snapshot import device_allocators
 from radixspec.differential.formats.operations import VOCABULARY, Prompt
-from radixspec.models.state import MAMBA
+from radixspec.invariants import activities as on
+from radixspec.models import events
+from radixspec.models.state import MAMBA, ROOT
 
 from . import media
 from .build import Stack
@@ -83,10 +85,8 @@ class Scheduler:
         if prompt.session and self.stack.config.sessions:
             request.session_id = prompt.session
             request.session_generation = self.cache.ensure_session_generation(prompt.session)
-            self.log.note("join_session", member=request.rid, session=prompt.session)
-        self.log.note(
-            "enqueue", request=request.rid, namespace=key.namespace, tokens=key.tokens, priority=prompt.priority
-        )
+            self.log.note(events.JoinSession(request.rid, prompt.session))
+        self.log.note(on.Enqueue(request.rid, key.namespace, key.tokens, prompt.priority))
         self._wait(request)
 
     def pass_over(self, name: str) -> None:
@@ -111,6 +111,7 @@ class Scheduler:
         )  # fmt: skip
         if self.chunked:
             self.chunked.init_next_round_input()
+            self.log.note(on.NextChunk(self.chunked.rid, self._room_for_a_chunk(adder)))
             self.chunked = adder.add_chunked_req(self.chunked)
         self._admit(adder, [self.waiting[name] for name in names])
         self.chunked = adder.new_chunked_req or self.chunked
@@ -125,22 +126,22 @@ class Scheduler:
             if not self._states_suffice([*adder.can_run_list, request]):
                 return
             if cache.enable_storage or self.stack.config.linker:
-                with self.log.span("prefetch_progress", request=request.rid) as result:
-                    handle = request.cache_request_handle
-                    was_fetching, done = handle in cache.ongoing_prefetch, cache.check_prefetch_progress(handle)
-                    result.update(done=done, was_fetching=was_fetching, is_fetching=handle in cache.ongoing_prefetch)
-                if not result["done"]:
+                with self.log.span(on.PrefetchProgress(request.rid)) as progress:
+                    progress.was_fetching = request.cache_request_handle in cache.ongoing_prefetch
+                    progress.done = cache.check_prefetch_progress(request.cache_request_handle)
+                    progress.is_fetching = request.cache_request_handle in cache.ongoing_prefetch
+                if not progress.done:
                     continue
                 cache.pop_prefetch_loaded_span(request.cache_request_handle)
             self._look_up_to_admit(request, adder)
-            with self.log.span("admission", request=request.rid) as result:
+            with self.log.span(on.Admission(request.rid)) as admission:
                 staged = cache.buffer_pipeline is None or self._stage(request)
                 if staged:
                     adder.add_one_req(request, has_chunked_req=bool(self.chunked), truncation_align_size=None)
-                result.update(admitted=request in adder.can_run_list, hit=request.prefix_len)
+                admission.admitted, admission.hit = request in adder.can_run_list, request.prefix_len
                 if cache.buffer_pipeline is not None:
-                    result.update(storage_branch=request.swa_branching_seqlen, fetches_again=not staged)
-            if result["admitted"]:
+                    admission.storage_branch, admission.fetches_again = request.swa_branching_seqlen, not staged
+            if admission.admitted:
                 free_rows -= 1
                 del self.waiting[request.rid]
                 retries_of(cache).cancel(request.rid)
@@ -150,6 +151,9 @@ class Scheduler:
                 cache.kv_storage().release_state_slot(request)
             if staged:
                 return
+
+    def _room_for_a_chunk(self, adder: Any) -> int | None:
+        return int(adder.memory_budget.available_chunk_tokens(NEVER) or 0)
 
     def _look_up_to_admit(self, request: Any, adder: Any) -> None:
         self._look_up(request, defer_cow_slot=adder.memory_budget.has_state_slots)
@@ -177,7 +181,7 @@ class Scheduler:
         with self.cache.lease_checkpoint_state_slots(going_on):
             for request in complete:
                 if request in failed:
-                    self.log.note("abort", request=request.rid)
+                    self.log.note(on.Abort(request.rid))
                     request.finish_outside_step(request.discard_output_reason)
                     self.retirer.release(request, checkpoint=True)
                     continue
@@ -192,22 +196,22 @@ class Scheduler:
         if not requests:
             return
         batch = self._decode_batch(requests)
-        with self.log.span("decode_room", requests=[request.rid for request in requests]) as room:
-            room["fits"] = bool(batch.check_decode_mem())
-            room["free"] = {
+        with self.log.span(on.DecodeRoom([request.rid for request in requests])) as room:
+            room.fits = bool(batch.check_decode_mem())
+            room.free = {
                 name: it.available_size() for name, it in device_allocators(self.stack).items() if name != MAMBA
             }
-        if not room["fits"]:
+        if not room.fits:
             retracted, _, aborted = retract_decode(batch=batch, request_retirer=self.retirer)
             for request in aborted:
                 self.retirer.abort_retracted(self.running.pop(request.rid), reason=request.to_finish)
-                self.log.note("abort", request=request.rid)
+                self.log.note(on.Abort(request.rid))
             for request in retracted:
                 self._requeue(request)
             if batch.is_empty():
                 return
         starts = [request.kv.kv_committed_len for request in batch.reqs]
-        self.log.note("decode", requests=[request.rid for request in batch.reqs], draft=draft)
+        self.log.note(on.Decode([request.rid for request in batch.reqs], draft))
         batch.prepare_for_decode()
         masks = batch.mamba_track_mask_cpu or [False] * len(starts)
         tracked = [start + 1 if mask else None for start, mask in zip(starts, masks, strict=True)]
@@ -246,7 +250,7 @@ class Scheduler:
         self.running.pop(name, None)
         if request is self.chunked:
             self.chunked = None
-        self.log.note("abort", request=name)
+        self.log.note(on.Abort(name))
         self.retirer.abort(request)
 
     def retract(self, name: str) -> None:
@@ -261,7 +265,7 @@ class Scheduler:
             self._prefetch(request, hit_end)
 
     def _requeue(self, request: Any) -> None:
-        self.log.note("retract", request=request.rid)
+        self.log.note(on.Retract(request.rid))
         self._wait(self.running.pop(request.rid))
 
     def _wait(self, request: Any) -> None:
@@ -270,7 +274,7 @@ class Scheduler:
             self._prefetch(request)
         elif self.stack.config.linker in ("prefetch", "async_prefetch"):
             was_fetching = request.cache_request_handle in self.cache.linker.prefetches
-            with self.log.span("linked_prefetch", request=request.rid, was_fetching=was_fetching):
+            with self.log.span(on.LinkedPrefetch(request.rid, was_fetching)):
                 self.cache.linker.prefetch(request)
 
     def _prefetch(self, request: Any, hit_end: int | None = None) -> None:
@@ -279,8 +283,11 @@ class Scheduler:
         anchor, matched = request.last_host_node, request.prefix_len + request.host_hit_length
         if not (cache.is_root(anchor) or cache.is_backuped(anchor) or self.stack.config.buffer_only):
             return
-        with self.log.span("prefetch", request=request.rid, start=matched, trusted_end=hit_end) as result:
-            result["throttled"] = cache.cache_controller.prefetch_rate_limited()
+        prefetch = on.Prefetch(request.rid, matched, hit_end, cache.cache_controller.prefetch_rate_limited())
+        if self.stack.config.prefix_keys:
+            ends = [node.path_end for node in cache.tree_core.collect_path_info([anchor])[0]]
+            prefetch.anchor_start = max((end for end in ends if end < max(ends)), default=0)
+        with self.log.span(prefetch):
             start_prefetch(
                 cache,
                 request.cache_request_handle,
@@ -296,21 +303,22 @@ class Scheduler:
             )
 
     def _look_up(self, request: Any, **options: Any) -> None:
-        with self.log.span("lookup", request=request.rid) as result:
+        with self.log.span(on.Lookup(request.rid)) as lookup:
             request.init_next_round_input(self.cache, **options)
-            result.update(on_device=request.prefix_len, host_hit=request.host_hit_length)
+            lookup.on_device, lookup.host_hit = request.prefix_len, request.host_hit_length
 
     def _checkpoint(self, request: Any, finished: bool) -> None:
         stop = request.finished_len and len(request.origin_input_ids) + request.finished_len
-        with self.log.span("checkpoint", request=request.rid, finished=finished, stop=stop) as result:
+        with self.log.span(on.Checkpoint(request.rid, finished, stop)) as checkpoint:
             if finished:
                 request.finish_outside_step(FINISH_LENGTH(len(request.output_ids)))
                 self.retirer.release(self.running.pop(request.rid), checkpoint=True)
             else:
                 checkpoint_kv_cache(request, self.cache)
-            result["states_left"] = self._states_within_reach() if self.stack.config.mamba else None
+            checkpoint.states_left = self._states_within_reach() if self.stack.config.mamba else None
         if finished and request.session_id:
-            self.log.note("member_finished", member=request.rid)
+            keys = (insert.key for insert in checkpoint.within(events.Insert))
+            self.log.note(events.MemberFinished(request.rid, max(keys, key=lambda key: len(key.units), default=ROOT)))
 
     def _states_within_reach(self) -> int:
         slots = self.stack.allocator.state_slots

@@ -7,16 +7,19 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+
+import torch
 
 from radixspec.differential import adapter
 from radixspec.differential.adapter.hardware import kernels
 from radixspec.differential.adapter.record import memory
 from radixspec.differential.adapter.record.log import CallLog
 from radixspec.differential.adapter.record.memory import COMPONENTS_BY_POOL
-from radixspec.differential.adapter.record.pipelines import Pipelines
+from radixspec.differential.adapter.record.pipelines import Pipelines, slots_referred_to
 from radixspec.differential.adapter.record.snapshot import free_pages
+from radixspec.differential.adapter.theirs import Params, Result, Tensor, Transfer
 from radixspec.differential.formats.operations import Worker
+from radixspec.invariants import activities as on
 from radixspec.invariants.observation import HASH_DIGITS, Pool, StoredPage
 from radixspec.models.state import DEVICE, FULL, HOST, MAMBA, SWA
 
@@ -51,31 +54,31 @@ class Transfers:
             kernels.delay_backups(self.controller)
         if stack.config.storage:
             backend = self.controller.storage_backend
-            backend.get = partial(self._access, "read", backend.get, None)
-            backend.set = partial(self._access, "write", backend.set, False)
+            backend.get = partial(self._access, "read", backend.get)
+            backend.set = partial(self._access, "write", backend.set)
         is_watched = stack.config.storage and stack.config.ranks == 1 and not adapter.PREDATES_SPEC
         self.pipelines = Pipelines(stack, log) if is_watched else None
         if stack.config.prefix_keys:
             backend.batch_exists = partial(self._query, backend.batch_exists)
             backend.batch_exists_v2 = partial(self._query, backend.batch_exists_v2)
 
-    def _query(self, call: Callable[..., Any], keys: list[str], *args: Any, **kwargs: Any) -> Any:
+    def _query(self, call: Callable[..., Result], keys: list[str], *args: Params, **kwargs: Params) -> Result:
         for info in (each for each in (*args, *kwargs.values()) if hasattr(each, "prefix_keys")):
-            self.log.note("key_chain", access="query", before=list(info.prefix_keys or ()), own=list(keys))
+            self.log.note(on.KeyChain("query", list(info.prefix_keys or ()), list(keys)))
         return call(keys, *args, **kwargs)
 
-    def _load_back(self, call: Callable[[Any], Any], params: Any) -> Any:
+    def _load_back(self, call: Callable[[Params], Result], params: Params) -> Result:
         is_shared = params.best_match_node in self.cache.ongoing_load_back
         if (loaded := call(params)) is None:
-            self.log.note("load_put_off", is_shared=is_shared)
+            self.log.note(on.LoadPutOff(is_shared))
         return loaded
 
-    def _queue_copy(self, call: Callable[..., Any], direction: str, *args: Any, **kwargs: Any) -> Any:
-        with self.log.span(f"queue_{direction}") as result:
+    def _queue_copy(self, call: Callable[..., Result], direction: str, *args: Params, **kwargs: Params) -> Result:
+        with self.log.span(on.QueueWrite() if direction == "write" else on.QueueLoad()) as copy:
             slots = call(*args, **kwargs)
-            result["queued"] = slots is not None
+            copy.queued = slots is not None
             if slots is None:
-                result["short_of"] = self._pools_without_room(direction, *args, **kwargs)
+                copy.short_of = self._pools_without_room(direction, *args, **kwargs)
         if slots is not None:
             operation = getattr(self.controller, f"{direction}_queue")[-1]
             side = "host_indices" if direction == "write" else "device_indices"
@@ -86,7 +89,9 @@ class Transfers:
             self.copies[direction][operation.node_ids[0]] = targets
         return slots
 
-    def _pools_without_room(self, direction: str, *args: Any, extra_pools: Any = None, **kwargs: Any) -> list[str]:
+    def _pools_without_room(
+        self, direction: str, *args: Params, extra_pools: list[Transfer] | None = None, **kwargs: Params
+    ) -> list[str]:
         source, target = ("device_indices", "host_indices")[:: 1 if direction == "write" else -1]
         needed = Counter({FULL: len(args[0] if args else kwargs[source])})
         for transfer in extra_pools or ():
@@ -112,8 +117,15 @@ class Transfers:
         return slots
 
     def staged(self) -> dict[Pool, tuple[int, ...]]:
-        """What the pipelines hold is accounted for once they drain."""
         return {}
+
+    def in_pipeline(self) -> dict[Pool, set[int]] | None:
+        if not self.stack.config.storage:
+            return {}
+        if adapter.PREDATES_SPEC:
+            return None if self.pending().keys() & {"prefetches", "storage items", "staging"} else {}
+        queues = [getattr(self.controller, name).queue for name in (*_RESULT_QUEUES, *(q for q, _ in WORKERS.values()))]
+        return slots_referred_to(self.cache, queues)
 
     def pending(self) -> dict[str, int]:
         cache, controller = self.cache, self.controller
@@ -169,9 +181,9 @@ class Transfers:
         item = queue.get_nowait()
         items = [item]
         if worker == "write" and self.stack.config.prefix_keys:
-            self.log.note("key_chain", access="write", before=item.prefix_keys or [], own=item.hash_value)
+            self.log.note(on.KeyChain("write", item.prefix_keys or [], item.hash_value))
 
-        def get_once(*args: Any, **kwargs: Any) -> Any:
+        def get_once(*args: Params, **kwargs: Params) -> Result:
             if not items:
                 raise _Paused
             return items.pop()
@@ -184,7 +196,7 @@ class Transfers:
         finally:
             del queue.get
         if worker == "write" and self.pipelines:
-            self.log.note("write_to_storage", hashes=list(item.hash_value)).result["written"] = item.completed_tokens
+            self.log.note(on.WriteToStorage(list(item.hash_value), item.completed_tokens))
         if worker == "write":
             vars(self).pop("restorable", None)
 
@@ -197,14 +209,20 @@ class Transfers:
             vars(self).pop("restorable", None)
         return bool(paths)
 
-    def _access(self, access: str, call: Callable[..., Any], failed: Any, *args: Any, **kwargs: Any) -> Any:
+    def _access(self, access: str, call: Callable[..., Result], key: str, page: Tensor, *args: object) -> Result:
         if access in self.failures:
             self.failures[access] -= 1
             if self.failures[access] < 0:
                 del self.failures[access]
-                self.log.note("storage_failure", access=access)
-                return failed
-        return call(*args, **kwargs)
+                self.log.note(on.StorageFailure(access, self._stamps_of(access, key, page)))
+                return False if access == "write" else None
+        return call(key, page, *args)
+
+    def _stamps_of(self, access: str, key: str, page: Tensor) -> frozenset[int]:
+        if access == "write":
+            return memory.stamps_in(page.contiguous().view(torch.uint8).numpy().tobytes())
+        files = (it for name, it in self.restorable.items() if name[:HASH_DIGITS] == key[:HASH_DIGITS])
+        return frozenset(stamp for stored in files for stamp in stored.stamps)
 
     @cached_property
     def restorable(self) -> dict[str, StoredPage]:

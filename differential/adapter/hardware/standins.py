@@ -14,7 +14,7 @@ from sglang.srt.layers.attention.dsv4 import unified_kv_gate
 from sglang.srt.managers.cache_controller import HiCacheController
 from sglang.srt.mem_cache import memory_pool_host
 from sglang.srt.mem_cache.allocator import paged
-from sglang.srt.mem_cache.pool_host import common, mamba, mha, mla
+from sglang.srt.mem_cache.pool_host import base, common, mamba, mha, mla
 from sglang.srt.mem_cache.unified_cache.unified_tree_core import UnifiedTreeNode
 from sglang.srt.utils import poll_timer
 
@@ -84,7 +84,8 @@ def timing() -> list[tuple[Any, str, Any]]:
 
 @contextmanager
 def installed(device: str, ring: bool) -> Iterator[None]:
-    replacements = timing()
+    # SGLang keeps 10 GiB free for the rest of a server, which is not here, and which a laptop may not have.
+    replacements = [*timing(), (base, "HICACHE_HOST_MEMORY_RESERVE_BYTES", 0)]
     if ring:
         replacements.append((unified_kv_gate, "is_unified_kv_triton", lambda: True))
     if device == "cpu":
@@ -107,7 +108,7 @@ def installed(device: str, ring: bool) -> Iterator[None]:
 
 @contextmanager
 def repeatable_addresses() -> Iterator[None]:
-    """Sessions walk sets of nodes, whose order follows memory addresses. These are as arbitrary, but repeat."""
+    """The Python core walks sets of nodes, whose order follows memory addresses. These are as arbitrary, but repeat."""
     addresses, create = Random(0), UnifiedTreeNode.__init__
 
     def create_somewhere(node: Any, *args: Any, **kwargs: Any) -> None:

@@ -1,36 +1,37 @@
-"""The calls of the step in progress."""
+"""The events of the step in progress."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TypeVar
 
-from radixspec.invariants.observation import Call
+from radixspec.invariants.activities import E, Stage
+from radixspec.models.events import Event
+
+S = TypeVar("S", bound=Stage)
 
 
 class CallLog:
     def __init__(self) -> None:
-        self.open: list[list[Call]] = [[]]
+        self.open: list[list[Event]] = [[]]
         self.was_active = False
 
-    def note(self, name: str, /, **args: Any) -> Call:
-        call = Call(name, args)
-        self.open[-1].append(call)
+    def note(self, event: E) -> E:
+        self.open[-1].append(event)
         self.was_active = True
-        return call
+        return event
 
     @contextmanager
-    def span(self, name: str, /, **args: Any) -> Iterator[dict[str, Any]]:
-        """Calls made meanwhile are nested under this one. Yields its result, to be filled in."""
-        call = self.note(name, **args)
-        self.open.append(call.inner)
+    def span(self, stage: S) -> Iterator[S]:
+        """The events that are noted meanwhile are nested under this one."""
+        self.open.append(self.note(stage).inner)
         try:
-            yield call.result
+            yield stage
         finally:
             self.open.pop()
 
-    def take(self) -> list[Call]:
-        calls, self.open = self.open[0], [[]]
-        return calls
+    def take(self) -> list[Event]:
+        events, self.open = self.open[0], [[]]
+        return events
 
     def take_activity(self) -> bool:
         was_active, self.was_active = self.was_active, False

@@ -12,7 +12,8 @@ from sglang.srt.mem_cache.hicache_storage import PoolName
 
 from radixspec.differential.adapter.directed.build import Stack, layers_of
 from radixspec.differential.formats.config import RING_COMPRESSION
-from radixspec.invariants.observation import Content, Pool
+from radixspec.invariants.activities import Content
+from radixspec.invariants.observation import Pool
 from radixspec.invariants.stamps import BLANK, POISON, STAMP_BITS
 from radixspec.models.state import DEVICE, FULL, HOST, MAMBA, SWA
 

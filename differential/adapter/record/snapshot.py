@@ -12,7 +12,9 @@ from typing import Any
 import torch
 from sglang.srt.disaggregation import kv_events
 from sglang.srt.mem_cache.unified_cache.components import CacheTransferPhase
+from sglang.srt.mem_cache.unified_cache.unified_tree_core import UnifiedTreeCore
 
+from radixspec.differential import adapter
 from radixspec.differential.adapter.directed import unified
 from radixspec.differential.adapter.directed.build import Stack
 from radixspec.differential.adapter.recorder import slots_of
@@ -55,9 +57,6 @@ def read_tree(stack: Stack, name: Names) -> dict[Prefix, NodeView]:
             "Teach differential/adapter/snapshot.py its new form."
         )
     kinds = list(stack.kinds.items())
-    if stack.config.write_policy and not stack.config.storage and len(kinds) > 1:
-        # The cores show SWA and Mamba host slots only on hashed nodes. With storage they must hash by themselves.
-        core.backfill_missing_hash_values()
     nodes = {}
     for node_id, length, locks in (map(int, line) for line in listed):
         if not length:
@@ -79,7 +78,10 @@ def _host_slots(core: Any, node_id: int, kinds: list[tuple[str, Any]]) -> dict[P
     if core.is_backuped(node_id):
         slots[HOST, FULL] = slots_of(core.build_storage_backup_spec(node_id, False).host_value)
     for component, kind in kinds[1:]:
-        if transfers := core.build_hicache_transfers(kind, node_id, CacheTransferPhase.BACKUP_STORAGE):
+        if isinstance(core, UnifiedTreeCore):
+            if own := slots_of(core.node_by_id(node_id).component_data[kind].host_value):
+                slots[HOST, component] = own
+        elif transfers := core.build_hicache_transfers(kind, node_id, CacheTransferPhase.BACKUP_STORAGE):
             slots[HOST, component] = slots_of(transfers[0].host_indices)
     return slots
 
@@ -167,7 +169,13 @@ def transfer_locks(stack: Stack, name: Names) -> list[LockView]:
         receipts += [
             ("a prefetch", it.anchor_node_id, it.anchor_lock, DEVICE) for it in cache.linker.prefetches.values()
         ]
-    return [lock_view(stack, name, *entry) for entry in receipts if entry[2] is not None]
+    pins = []
+    if (pipeline := cache.buffer_pipeline) and not adapter.PREDATES_SPEC:
+        writes = pipeline.ongoing_write_through.values()
+        receipts += [("a staged write", it.intent.snapshot.node_id, it.lock_params, DEVICE) for it in writes]
+        anchors = (name(pin.node_id) for pin in pipeline.anchor_locks.values())
+        pins = [LockView("a prefetch", anchor, DEVICE, frozenset([FULL])) for anchor in anchors]
+    return pins + [lock_view(stack, name, *entry) for entry in receipts if entry[2] is not None]
 
 
 def device_allocators(stack: Stack) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The calls, results and receipts of older tree cores."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from sglang.srt.disaggregation import kv_events
@@ -14,6 +14,7 @@ from radixspec.differential.adapter.directed.build import TYPES
 from radixspec.differential.adapter.record import snapshot
 from radixspec.differential.adapter.record.names import Names
 from radixspec.invariants.observation import LockView
+from radixspec.models import events as on
 from radixspec.models.state import DEVICE, FULL, MAMBA, SWA, Prefix
 
 from .lending import Derived, lend, replace
@@ -46,10 +47,10 @@ class OlderRecorder(recorder.Recorder):
         pass
 
     def on_inc_lock_ref(self, result: Any, node: int, skip: Any = (), tier: str = DEVICE) -> None:
-        self.log.note("lock", node=self.name(node), tier=tier)
+        self.note(on.Lock(self.name(node), tier, 0, result=on.Locked()))
 
-    def _unlock(self, node: int, receipt: Any, tier: str, components: tuple[str, ...]) -> Any:
-        return self.log.note("unlock", node=self.name(node), tier=tier, components=components)
+    def _unlock(self, node: int, receipt: Any, tier: str, components: Iterable[str]) -> on.Unlock:
+        return self.note(on.Unlock(self.name(node), tier, None, tuple(components), result=on.Released()))
 
     def on_dec_swa_lock_only(self, result: Any, node: int, receipt: Any, *_: Any) -> None:
         super().on_dec_swa_lock_only(result, node, receipt)
@@ -59,9 +60,6 @@ class OlderRecorder(recorder.Recorder):
 
     def on_mark_write_through_pending(self, result: Any, nodes: Any, ack: int = 0) -> None:
         pass
-
-    def on_attach_swa_window(self, _: Any, key: Any, start: int, end: int, slots: Any, kind: Any = None) -> None:
-        super().on_attach_swa_window(_, key, start, end, slots, kind)
 
 
 def _lock_view(

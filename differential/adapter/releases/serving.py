@@ -71,6 +71,9 @@ class OlderScheduler(scheduler.Scheduler):
     def _run_past_stop(self, request: Any, drafts: Any) -> None:
         """What these releases publish past a stop token is not known to the request history."""
 
+    def _room_for_a_chunk(self, adder: Any) -> None:
+        return None
+
     def _look_up_to_admit(self, request: Any, adder: Any) -> None:
         self._look_up(request)
 

@@ -3,18 +3,17 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from radixspec.invariants.history import Step
+from radixspec.invariants.observation import LockView, Pool, Snapshot, describe
+from radixspec.invariants.violation import LABELS, Violation, contract, pool_label
+from radixspec.models.events import Lock, Pin
 from radixspec.models.state import DEVICE, FULL, MAMBA, Prefix
-
-from .history import Step
-from .observation import LockView, Pool, Snapshot, describe
-from .violation import LABELS, Violation, pool_label
 
 CHECK = "lock-holders"
 
 
 def check_counts(step: Step) -> Iterator[Violation]:
-    # Under buffer_only the staging pipeline holds locks of its own while it is busy.
-    holders_known = "staging" not in step.after.pending
+    holders_known = step.after.in_pipeline is not None or "staging" not in step.after.pending
     yield from _counts_follow_holders(step.after, holders_known)
     yield from _sizes_add_up(step.after, holders_known)
 
@@ -42,7 +41,7 @@ def check_coverage(step: Step) -> Iterator[Violation]:
     if before.nodes == after.nodes:
         return
     # A lock that was dropped and taken again within the step covered nothing in between.
-    retaken = {call.args["node"] for call in step.named("lock")}
+    retaken = {call.node for call in step.calls if isinstance(call, Lock | Pin)}
     for lock in set(before.locks) & set(after.locks):
         if lock.node in retaken and lock.holder.startswith(("a ", "request ")):
             continue
@@ -55,11 +54,11 @@ def check_coverage(step: Step) -> Iterator[Violation]:
             pool = (lock.tier, component)
             kept = _covered(after, lock, pool, spans[component])
             if lost := _covered(before, lock, pool, spans[component]).items() - kept.items():
-                yield Violation(
+                yield contract(
                     CHECK,
                     f"{pool_label(pool)} evicted",
                     f"locked {pool_label(pool)} was evicted or replaced",
-                    (f"{lock.holder} holds {describe(lock.node)}, and position {min(lost)[0]} is gone",),
+                    f"{lock.holder} holds {describe(lock.node)}, and position {min(lost)[0]} is gone",
                 )
                 return
 
@@ -70,7 +69,7 @@ def _counts_follow_holders(state: Snapshot, holders_known: bool) -> Iterator[Vio
         if node.full_locks < holders[prefix] or (holders_known and node.full_locks > holders[prefix]):
             field = "lock dropped" if node.full_locks < holders[prefix] else "lock left behind"
             summary = f"node {describe(prefix)} counts {node.full_locks} Full locks and has {holders[prefix]} holders"
-            yield Violation(CHECK, field, summary)
+            yield contract(CHECK, field, summary)
             return
 
 
@@ -81,6 +80,6 @@ def _sizes_add_up(state: Snapshot, holders_known: bool) -> Iterator[Violation]:
         held = any(lock.tier == DEVICE and component in lock.components for lock in state.locks)
         if evictable + protected != cached or min(evictable, protected) < 0:
             summary = f"{label} counts {evictable} evictable and {protected} protected slots, and caches {cached}"
-            yield Violation(CHECK, f"{label} sizes", summary)
+            yield contract(CHECK, f"{label} sizes", summary)
         elif protected and holders_known and not held:
-            yield Violation(CHECK, f"{label} lock left behind", f"{protected} {label} slots stay locked with no holder")
+            yield contract(CHECK, f"{label} lock left behind", f"{protected} {label} slots stay locked with no holder")

@@ -1,13 +1,13 @@
 """event-mirror: a router that hears only the KV events knows what the tree holds, per tier."""
 
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 
+from radixspec.invariants import causes
+from radixspec.invariants.history import Step
+from radixspec.invariants.observation import KvEvent, describe
+from radixspec.invariants.violation import Violation, contract
 from radixspec.models.state import DEVICE, FULL, HOST, Prefix, Unit
-
-from .history import Step
-from .observation import KvEvent, describe
-from .violation import Violation
 
 CHECK = "event-mirror"
 Page = int  # a number for each distinct salt and whole prefix that a page ends
@@ -19,6 +19,7 @@ class EventMirror:
         self.meaning: dict[int, Page] = {}
         self.salts: dict[int, str | None] = {}
         self.blocks: dict[str, set[int]] = {DEVICE: set(), HOST: set()}
+        self.announced: Counter[tuple[str, Page]] = Counter()  # how often, less the removals
 
     def check(self, step: Step) -> Iterator[Violation]:
         for event in step.seen.events:
@@ -42,20 +43,23 @@ class EventMirror:
     def _hear(self, step: Step, event: KvEvent) -> Iterator[Violation]:
         if event.action == "cleared":
             self.blocks = {DEVICE: set(), HOST: set()}
+            self.announced.clear()
         elif event.action == "removed":
+            page = self.meaning.get(event.block, -1)
             if event.block not in self.blocks[event.tier]:
                 summary = f"a {event.tier} page was removed while it was not announced"
-                violation, page = Violation(CHECK, f"{event.tier} removal", summary), self.meaning.get(event.block)
-                yield violation if page is None else replace(violation, facts=_facts(step, self._prefix(page)))
+                yield contract(CHECK, f"{event.tier} removal", summary, facts=self._causes(step, event.tier, page))
+            self.announced[event.tier, page] -= 1
             self.blocks[event.tier].discard(event.block)
         elif event.parent is not None and event.parent not in self.meaning:
-            yield Violation(CHECK, "parent", "a page was announced under a parent that never was")
+            yield contract(CHECK, "parent", "a page was announced under a parent that never was")
         else:
             before = event.salt if event.parent is None else self.meaning[event.parent]
             if event.parent is not None and event.salt != self.salts[event.parent]:
-                yield Violation(CHECK, "salt", "a page was announced under a parent with another salt")
+                yield contract(CHECK, "salt", "a page was announced under a parent with another salt")
             self.meaning[event.block], self.salts[event.block] = self._page(before, event.units), event.salt
             self.blocks[event.tier].add(event.block)
+            self.announced[event.tier, self.meaning[event.block]] += 1
 
     def _pages_of_nodes(self, step: Step) -> dict[Prefix, list[Page]]:
         size = step.serving.tree.page
@@ -80,21 +84,17 @@ class EventMirror:
                 # A host copy is announced when its ack is seen.
                 due.update(() if slots[0] in arriving else pages[prefix])
         mirror = {self.meaning[block] for block in self.blocks[tier]}
-        for wrong, field, problem in (
-            (due - mirror, "missing", "is on the {} but was never announced"),
-            (mirror - held, "stale", "left the {} but is still announced"),
-        ):
-            if wrong:
-                prefix = self._prefix(min(wrong))
-                summary = f"the page that ends {describe(prefix)} {problem.format(tier)}"
-                yield Violation(CHECK, f"{tier} {field}", summary, facts=_facts(step, prefix))
+        for page in sorted(due - mirror):
+            summary = f"the page that ends {describe(self._prefix(page))} is on the {tier} but was never announced"
+            facts = list(self._causes(step, tier, page))
+            yield contract(CHECK, f"{tier} missing", summary, facts=facts)
+            if not facts:
+                break
+        if stale := mirror - held:
+            summary = f"the page that ends {describe(self._prefix(min(stale)))} left the {tier} but is still announced"
+            yield contract(CHECK, f"{tier} stale", summary)
 
-
-def _facts(step: Step, page: Prefix) -> frozenset[str]:
-    extra_keys = {
-        request.namespace[0]
-        for request in step.requests.values()
-        if request.namespace[1] == page.namespace[1]
-        and request.text(step.serving).units[: len(page.units)] == page.units
-    }
-    return frozenset(["same page under two extra keys"] if len(extra_keys) > 1 else [])
+    def _causes(self, step: Step, tier: str, page: Page) -> Iterator[str]:
+        """A router that counted the announcements would still know the page."""
+        if self.announced[tier, page] > 0:
+            yield from causes.of_a_forgotten_page(step, self._prefix(page))

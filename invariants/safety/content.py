@@ -1,21 +1,27 @@
 """content: every live slot holds what its prefix wrote, and that is what a request reads."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
+from radixspec.invariants import causes
+from radixspec.invariants.activities import Content, Forward
+from radixspec.invariants.history import Step
+from radixspec.invariants.observation import Pool, PoolView, describe
+from radixspec.invariants.stamps import BLANK, POISON, stamps_of
+from radixspec.invariants.violation import LABELS, Violation, contract, pool_label
 from radixspec.models.state import DEVICE, FULL, MAMBA, Prefix
-
-from .history import Step
-from .observation import Content, Pool, PoolView, describe
-from .stamps import BLANK, POISON, stamps_of
-from .violation import LABELS, Violation, pool_label
 
 CHECK = "content"
 
 
 def check(step: Step) -> Iterator[Violation]:
-    for found in (_reads(step), _nodes(step), _requests(step), _storage(step)):
-        if violation := next(found, None):
+    """One wrong slot tends to be many. Only the first is told, and the first that no known cause explains."""
+    told: set[frozenset[str]] = set()
+    for violation in chain(_reads(step), _nodes(step), _requests(step), _storage(step)):
+        if violation.facts not in told:
+            told.add(violation.facts)
             yield violation
+        if not violation.facts:
             return
 
 
@@ -42,11 +48,12 @@ def _compare(
         where = f"{view.lanes[lane]}, {pool_label(pool)} slot {slot}"
         place = f"position {position}" if end else "the start"
         verb = f"request {reader} reads" if reader else "the cache holds"
-        yield Violation(
+        yield contract(
             CHECK,
             f"{pool_label(pool)} {'read' if reader else 'held'}",
             f"{verb} the wrong {pool_label(pool)} bytes",
-            (f"{place} of {describe(prefix)} ({where}) holds {_whose(step, lanes[lane])}",),
+            f"{place} of {describe(prefix)} ({where}) holds {_whose(step, lanes[lane])}",
+            facts=causes.of_a_wrong_state(step, content, prefix.cut(end)) if pool[1] == MAMBA else (),
         )
 
 
@@ -54,18 +61,17 @@ def _whose(step: Step, stamp: int) -> str:
     for source, note in ((stamp, ""), (stamp & (1 << 56) - 1, ", from another layer or part")):
         if source in (BLANK, POISON):
             return "bytes that were never written" if source == BLANK else "the poison of a freed slot"
-        if source in step.writers:
-            text, position = step.writers[source]
+        if source in step.history.writers:
+            text, position = step.history.writers[source]
             return f"position {position} of {describe(text.cut(position + 1))}{note}"
     return "a mix of bytes that no request wrote"
 
 
 def _reads(step: Step) -> Iterator[Violation]:
-    for call in step.named("forward"):
-        name, start = call.args["request"], call.args["start"]
-        prefix = step.requests[name].text(step.serving)
-        for component, slots in call.result["slots"].items():
-            yield from _compare(step, (DEVICE, component), name, prefix, start, slots, call.result["seen"][component])
+    for forward in step.of(Forward):
+        name, prefix = forward.request, step.text(forward.request)
+        for component, slots in forward.slots.items():
+            yield from _compare(step, (DEVICE, component), name, prefix, forward.start, slots, forward.seen[component])
 
 
 def _nodes(step: Step) -> Iterator[Violation]:
@@ -82,7 +88,7 @@ def _requests(step: Step) -> Iterator[Violation]:
     for name, view in state.requests.items():
         if not view.row:
             continue
-        prefix = step.requests[name].text(step.serving)
+        prefix = step.text(name)
         slots = {FULL: view.row, MAMBA: view.states[:1]}
         slots |= {window: state.mapped(window, view.row[-windows[window] :]) for window in state.mappings}
         for component, own in slots.items():
@@ -97,7 +103,7 @@ def _storage(step: Step) -> Iterator[Violation]:
     for name, stored in step.after.stored.items():
         if not stored.component or name in step.before.stored:
             continue
-        writers = [step.writers[stamp] for stamp in stored.stamps if stamp in step.writers]
+        writers = [step.history.writers[stamp] for stamp in stored.stamps if stamp in step.history.writers]
         if writers:
             text, last = max(writers, key=lambda writer: writer[1])
             grain = step.after.pools[DEVICE, FULL].grain
@@ -107,5 +113,9 @@ def _storage(step: Step) -> Iterator[Violation]:
             if not (last + 1) % page and stored.stamps == set(own[-1:] if stored.component == MAMBA else own):
                 continue
         label = LABELS[stored.component]
-        details = (f"it holds {'; '.join(_whose(step, stamp) for stamp in sorted(stored.stamps)[:3])}",)
-        yield Violation(CHECK, f"stored {label}", f"a stored {label} page is not a page of any prefix", details)
+        detail = f"it holds {'; '.join(_whose(step, stamp) for stamp in sorted(stored.stamps)[:3])}"
+        is_a_state = stored.component == MAMBA and len(stored.stamps) == 1
+        facts = causes.of_a_wrong_state(step, min(stored.stamps)) if is_a_state else ()
+        yield contract(
+            CHECK, f"stored {label}", f"a stored {label} page is not a page of any prefix", detail, facts=facts
+        )

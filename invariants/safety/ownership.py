@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
+from radixspec.invariants.history import Step
+from radixspec.invariants.observation import Pool, PoolView, Snapshot, describe, show_tokens
+from radixspec.invariants.violation import LABELS, Violation, contract, pool_label
+from radixspec.models.events import Insert
 from radixspec.models.state import DEVICE, FULL, HOST, SWA, Prefix, Slots
-
-from .history import Step
-from .observation import Pool, PoolView, Snapshot, describe, show_tokens
-from .violation import LABELS, Violation, pool_label
 
 CHECK = "slot-ownership"
 Owner = Prefix | str
@@ -25,12 +25,12 @@ def check(step: Step) -> Iterator[Violation]:
 
 def _inserts_free_only_live_swa(step: Step) -> Iterator[Violation]:
     """An allocator may drop a second free silently, so the request for it is judged too."""
-    for insert in step.named("insert"):
-        full, swa = insert.args["full"], insert.args["swa"]
-        freed = set(insert.result["free_both"])
+    for insert in step.of(Insert):
+        full, swa = insert.full, insert.swa
+        freed = set(insert.result.free_both)
         if twice := [at for at, slot in enumerate(full) if slot in freed and not swa[at]]:
-            details = (f"the insert frees Full and SWA at positions {show_tokens(twice)}, whose SWA was already gone",)
-            yield Violation(CHECK, "SWA freed twice", "an SWA slot was freed twice", details)
+            detail = f"the insert frees Full and SWA at positions {show_tokens(twice)}, whose SWA was already gone"
+            yield contract(CHECK, "SWA freed twice", "an SWA slot was freed twice", detail)
             return
 
 
@@ -63,43 +63,40 @@ def _one_owner_each(state: Snapshot, pool: Pool, view: PoolView) -> Iterator[Vio
         pages = [slot // size for slot in slots[::size]]
         claims += [(page, owner) for page in pages]
         if size > 1 and slots != tuple(page * size + offset for page in pages for offset in range(size))[: len(slots)]:
-            yield Violation(CHECK, f"{label} torn", f"the {label} slots of {_owner(owner)} are not whole pages")
+            yield contract(CHECK, f"{label} torn", f"the {label} slots of {_owner(owner)} are not whole pages")
             return
 
     owners = dict(claims)
     if stray := owners.keys() - view.pages:
         page = min(stray)
         if owners[page] == FREE and page == 0 and pool == (DEVICE, SWA):
-            yield Violation(CHECK, "SWA freed twice", "an SWA slot was freed twice: its mapping was already cleared")
+            yield contract(CHECK, "SWA freed twice", "an SWA slot was freed twice: its mapping was already cleared")
         else:
             summary = f"{_owner(owners[page])} holds {label} {unit} {page}, which is not in the pool"
-            yield Violation(CHECK, f"{label} outside the pool", summary)
+            yield contract(CHECK, f"{label} outside the pool", summary)
     elif len(owners) < len(claims):
         page, first = next(
             (page, owner) for page, owner in claims if view.free.count(page) > 1 or owners[page] != owner
         )
         if owners[page] == FREE:
-            yield Violation(CHECK, f"{label} freed twice", f"{label} {unit} {page} was freed twice")
+            yield contract(CHECK, f"{label} freed twice", f"{label} {unit} {page} was freed twice")
         else:
             summary = f"{label} {unit} {page} belongs to both {_owner(first)} and {_owner(owners[page])}"
-            yield Violation(CHECK, f"{label} {'freed in use' if first == FREE else 'shared'}", summary)
-    elif len(owners) < len(view.pages) and not _may_be_staged(state, pool):
-        page = min(set(view.pages) - owners.keys())
-        yield Violation(CHECK, f"{label} leaked", f"{label} {unit} {page} leaked: it is not free, and nobody holds it")
+            yield contract(CHECK, f"{label} {'freed in use' if first == FREE else 'shared'}", summary)
+    elif len(owners) < len(view.pages) and (leaked := _unaccounted(state, pool, set(view.pages) - owners.keys())):
+        page = min(leaked)
+        yield contract(CHECK, f"{label} leaked", f"{label} {unit} {page} leaked: it is not free, and nobody holds it")
     elif reused := [slot for slot in view.arriving if owners.get(slot // size) == FREE]:
-        yield Violation(
-            CHECK, f"{label} freed under a copy", f"{label} slot {reused[0]} is free while a copy writes it"
-        )
+        yield contract(CHECK, f"{label} freed under a copy", f"{label} slot {reused[0]} is free while a copy writes it")
     elif view.available != len(view.free) * size:
         summary = f"the {label} allocator reports {view.available} free slots and has {len(view.free) * size}"
-        yield Violation(CHECK, f"{label} miscounted", summary)
+        yield contract(CHECK, f"{label} miscounted", summary)
 
 
-def _may_be_staged(state: Snapshot, pool: Pool) -> bool:
-    """The storage pipelines hold slots of their own. Those are accounted for once the pipelines drain."""
-    if pool[0] == HOST:
-        return bool(state.pending.keys() & {"prefetches", "storage items", "staging"})
-    return pool[1] != FULL and "staging" in state.pending
+def _unaccounted(state: Snapshot, pool: Pool, unowned: set[int]) -> set[int]:
+    if state.in_pipeline is None:
+        return unowned if pool == (DEVICE, FULL) else set()
+    return unowned - {slot // state.pools[pool].page for slot in state.in_pipeline.get(pool, ())}
 
 
 def _mapping_agrees(state: Snapshot, window: str) -> Iterator[Violation]:
@@ -109,13 +106,13 @@ def _mapping_agrees(state: Snapshot, window: str) -> Iterator[Violation]:
         mapped, own = state.mapped(window, full), node.slots.get((DEVICE, window), (0,) * len(full))
         if mapped != own:
             summary = f"node {describe(prefix)} maps to {label} slots {list(mapped)} and holds {list(own)}"
-            yield Violation(CHECK, "mapping of a node", summary)
+            yield contract(CHECK, "mapping of a node", summary)
             return
     for name, request in state.requests.items():
         if any(state.mapped(window, request.row[request.shared : request.floors[window]])):
-            yield Violation(CHECK, "mapping below the floor", f"request {name} still maps {label} below its floor")
+            yield contract(CHECK, "mapping below the floor", f"request {name} still maps {label} below its floor")
             return
     full_pool, mapping = state.pools[DEVICE, FULL], state.mappings[window]
     size = full_pool.page
     if stale := [page for page in full_pool.free if any(mapping[page * size : (page + 1) * size])]:
-        yield Violation(CHECK, "mapping of a free slot", f"free Full slot {stale[0] * size} still maps to {label}")
+        yield contract(CHECK, "mapping of a free slot", f"free Full slot {stale[0] * size} still maps to {label}")

@@ -3,36 +3,32 @@
 import re
 from collections.abc import Callable, Iterator
 
+from radixspec.invariants import causes
+from radixspec.invariants.history import Step
+from radixspec.invariants.observation import NodeView, describe
+from radixspec.invariants.violation import Violation, contract, pool_label
 from radixspec.models.state import DEVICE, FULL, HOST, MAMBA, SWA, Prefix
 from radixspec.models.tree.insert import whole_pages
-
-from .history import Step
-from .observation import NodeView, describe
-from .violation import Violation, pool_label
 
 CHECK = "tree-structure"
 
 
 def check(step: Step) -> Iterator[Violation]:
     for prefix in step.after.misplaced[:1]:
-        yield Violation(CHECK, "key", f"node {describe(prefix)} is not where its key leads")
+        yield contract(CHECK, "key", f"node {describe(prefix)} is not where its key leads")
     for prefix, node in step.after.nodes.items():
         if problem := _problem(step, prefix, node):
-            yield Violation(CHECK, problem, f"node {describe(prefix)} {problem}")
+            yield contract(CHECK, problem, f"node {describe(prefix)} {problem}")
             break
     expected = _tallies(step) if step.after.tallies else {}
     for name, tally in step.after.tallies.items():
         if tally != expected[name]:
-            details = (f"it gives {tally}, and the nodes hold {expected[name]}"[:160],)
-            yield Violation(CHECK, name, f"{name} does not agree with the tree", details)
-    if complaint := step.seen.complaint:
-        lines = complaint.splitlines()
-        # One entry per kind of complaint, so that a known one cannot hide another.
-        kinds = {
-            re.sub(r"\[[^]]*\d\)?\]|\{.*?\}|-?\d+", "#", line.strip()): line.strip() for line in lines[1:] or lines
-        }
-        for kind, line in kinds.items():
-            yield Violation("sanity-check", kind, f"SGLang's sanity_check fails: {line}")
+            detail = f"it gives {tally}, and the nodes hold {expected[name]}"[:160]
+            yield contract(CHECK, name, f"{name} does not agree with the tree", detail)
+    for complaint in step.seen.complaints:
+        kind = re.sub(r"\[[^]]*\d\)?\]|\{.*?\}|-?\d+", "#", complaint)
+        summary = f"SGLang's sanity_check fails: {complaint}"
+        yield contract("sanity-check", kind, summary, facts=causes.of_a_complaint(step, complaint))
 
 
 def _tallies(step: Step) -> dict[str, object]:

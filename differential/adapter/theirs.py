@@ -1,0 +1,15 @@
+"""Names for SGLang's and torch's objects, which have no type information. Each says what a value is."""
+
+from typing import Any, TypeAlias
+
+Tensor: TypeAlias = Any
+Core: TypeAlias = Any  # a tree core, Python or Rust
+Req: TypeAlias = Any
+Batch: TypeAlias = Any
+Key: TypeAlias = Any  # a RadixKey
+Kind: TypeAlias = Any  # a ComponentType
+Params: TypeAlias = Any  # the arguments of a call on the cache or the core
+Result: TypeAlias = Any  # what such a call returns
+Receipt: TypeAlias = Any  # of a lock
+Transfer: TypeAlias = Any  # a PoolTransfer
+Operation: TypeAlias = Any  # of the storage workers

@@ -1,0 +1,59 @@
+"""The checks and the spec, following one rank of one core."""
+
+from collections.abc import Collection, Iterator
+
+from radixspec.differential.formats.config import Config
+from radixspec.invariants import causes
+from radixspec.invariants.judge import Judge, Scope
+from radixspec.invariants.observation import Observation, Snapshot
+from radixspec.invariants.situations import situations
+from radixspec.invariants.violation import Violation
+from radixspec.models.deviations import Deviation
+from radixspec.models.events import Event
+from radixspec.models.state import Tie
+
+from .shadow import Shadow, snapshot_of
+
+# Only the spec can tell these. Once it has stopped, or for a release that has none, they are taken to hold.
+_TOLD_BY_THE_SPEC = frozenset(["tied victims", *(f"deviation: {deviation}" for deviation in Deviation)])
+
+
+class Examiner:
+    def __init__(self, config: Config, every_step: bool, has_spec: bool, deviations: Collection[Deviation]) -> None:
+        has_storage = config.storage and config.ranks == 1
+        scope = Scope(every_step, has_spec, config.kv_events, has_storage, config.linker, config.prefetch_policy)
+        self.judge = Judge(config.serving(), scope)
+        self.shadow = Shadow(config.settings(), deviations)
+        self.follows_spec = has_spec
+        self.situations: set[str] = set()  # of the latest step
+        self.facts: set[str] = set()  # likewise, the known causes that explain what happened in it
+
+    def examine(self, seen: Observation, operation: str) -> list[Violation]:
+        step, violations = self.judge.judge(seen, operation)
+        self.situations, self.facts = set(situations(step)), set()
+        self.judge.history.tally.count("spec", self.follows_spec)
+        return violations + self._follow_spec(step.calls, step.after)
+
+    def examine_up_to_an_exception(self, calls: list[Event], operation: str) -> list[Violation]:
+        step, violations = self.judge.judge_up_to_an_exception(calls, operation)
+        self.situations, self.facts = set(situations(step)), set(causes.of_an_exception(step))
+        return violations + self._follow_spec(step.calls, None)
+
+    def _follow_spec(self, calls: list[Event], state: Snapshot | None) -> list[Violation]:
+        if not self.follows_spec:
+            self.facts |= _TOLD_BY_THE_SPEC
+            return []
+        mismatch = self.shadow.follow(calls, state)
+        self.situations |= self.shadow.situations
+        self.follows_spec = mismatch is None  # if it no longer describes this core, the checks go on alone
+        return [mismatch] if mismatch else []
+
+    def spec_state(self) -> Snapshot:
+        return snapshot_of(self.shadow.run.tree)
+
+
+def ties_broken_differently(one: Examiner, other: Examiner) -> Iterator[str]:
+    for tie in Tie:
+        picks = zip(one.shadow.picks(tie), other.shadow.picks(tie), strict=False)
+        if not (one.follows_spec and other.follows_spec) or any(mine != theirs for mine, theirs in picks):
+            yield f"another order among {tie}"

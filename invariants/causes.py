@@ -1,0 +1,140 @@
+"""Recognises the causes of SGLang's known findings. Each says so only if it explains the very thing that went wrong.
+
+A known-findings entry names these among its `situations`, so that another fault with the same symptom is new.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+from radixspec.models.events import CommitLoad, DropSubtree, EvictHost, FinishInner, Insert, InsertHost, StartEviction
+from radixspec.models.state import DEVICE, FULL, HOST, MAMBA, SWA, Prefix
+from radixspec.models.tree.match import window_step
+
+from .activities import Admission, Content, Eviction
+from .history import Step
+from .positions import cached_positions, leads_to
+
+
+def of_a_short_hit(step: Step, key: Prefix, hit: int) -> Iterator[str]:
+    settings, deepest, start = step.serving.tree, 0, 0
+    if settings.gated or not settings.window:
+        return
+    run = settings.window
+    for end, node in step.before.path(key):
+        end = end // settings.page * settings.page
+        has_swa = any(component != FULL for _, component in node.slots)
+        run, may_end = window_step(run, has_swa, end - start, settings.window, gated=False, refuses_short_run=True)
+        deepest, start = end if may_end and end > start else deepest, end
+    if hit == deepest:
+        yield "live SWA shorter than a window"
+
+
+def of_a_wrong_state(step: Step, content: Content, key: Prefix | None = None) -> Iterator[str]:
+    """A stored page does not show the `key` that it is cached under."""
+    if isinstance(content, int) and content in step.history.off_grid_states:
+        text, last = step.history.writers[content]
+        page = step.serving.tree.page
+        if key in (None, text.cut((last + 1) // page * page)):
+            yield "state saved after memory cut a chunk inside a page"
+
+
+def _is_loading(step: Step, node: Prefix) -> bool:
+    loads = step.history.loading.items()
+    return any(leads_to(node, end) and len(node.units) > len(end.units) - tokens for end, tokens in loads)
+
+
+def of_a_complaint(step: Step, complaint: str) -> Iterator[str]:
+    """The Rust core lists nodes by numbers that nothing else shows, so they are only counted."""
+    listed = len(re.findall(r"\d+", complaint.partition("[")[2]))
+    if not step.serving.tree.write_back and 0 < listed <= sum(_is_loading(step, node) for node in step.after.nodes):
+        yield "no more nodes than are being loaded back"
+
+
+def of_a_lost_part(component: str, on_host: set[str]) -> Iterator[str]:
+    """An SWA eviction took it from an inner node, and asked for no backup. The node had these on the host."""
+    if on_host & {FULL, SWA} - {component}:
+        yield "inner SWA dropped without a backup request"
+
+
+def of_a_forgotten_page(step: Step, page: Prefix) -> Iterator[str]:
+    texts = (step.text(name) for name in step.history.requests)
+    same = (
+        text for text in texts if (text.namespace[1], text.units[: len(page.units)]) == (page.namespace[1], page.units)
+    )
+    if len({text.namespace for text in same}) > 1:
+        yield "same page under two extra keys"
+
+
+def of_a_missing_state(step: Step, key: Prefix) -> Iterator[str]:
+    for insert in step.of(Insert):
+        if insert.key == key and insert.result.overlap == len(key.units) and not insert.result.state_existed:
+            yield "state added to a cached node"
+
+
+def of_a_wasted_fetch(step: Step, fetched: InsertHost) -> Iterator[str]:
+    result, last = fetched.result, len(fetched.key.units) - 1
+    was_on_host = all(last in cached_positions(it, fetched.key, (HOST,))[FULL] for it in (step.before, step.after))
+    is_dropped = result.filled is None and result.already_cached == result.length > 0
+    if step.serving.tree.write_back and is_dropped and not was_on_host:
+        yield "fetched Full is already on the device"
+
+
+def of_a_gap_in_the_keys(anchors: set[tuple[int, int]], told: int, place: int, page: int) -> Iterator[str]:
+    """`told` keys came before the query's own. `anchors` are the pages of each node that a prefetch continued."""
+    if place >= told and any(start <= told and end - start == page - place for start, end in anchors):
+        yield "the keys stop above the node that the query starts at"
+
+
+def held_by_stuck_victims(step: Step, eviction: Eviction) -> Counter[str]:
+    """The most that could not be freed because a victim stayed. A leaf that stays keeps its ancestors' Full KV."""
+    stuck: Counter[str] = Counter()
+    leaves = [call.node for call in eviction.within(DropSubtree) if not call.result.dropped]
+    inner = [call.node for call in eviction.within(FinishInner) if not call.result.freed]
+    for name in {*leaves, *inner}:
+        node = step.before.nodes.get(name)
+        stuck.update(dict.fromkeys(step.serving.tree.windows, node.length if node else len(name.units)))
+        stuck.update({MAMBA: 1, FULL: len(name.units) if name in leaves else 0})
+    return stuck
+
+
+def of_an_exception(step: Step) -> Iterator[str]:
+    """`step` holds the events up to the exception."""
+    if evictions := step.of(Eviction):
+        if evictions[-1].has_ended:
+            yield from _of_a_shortfall(step, evictions[-1])
+        else:
+            yield from _of_a_broken_eviction(step, evictions[-1])
+    last = step.calls[-1] if step.calls else None
+    if isinstance(last, EvictHost) and last.component == MAMBA and last.fell_short and not last.host_room:
+        yield "no host state is free or can be evicted"
+
+
+def _of_a_shortfall(step: Step, eviction: Eviction) -> Iterator[str]:
+    if not eviction.shortfall:
+        return
+    stuck, shortfall = held_by_stuck_victims(step, eviction), eviction.shortfall.items()
+    if all(count <= eviction.evictable.get(name, 0) <= stuck[name] for name, count in shortfall):
+        if any(not call.result.dropped for call in eviction.within(DropSubtree)):
+            yield "short by what a victim that cannot be dropped holds"
+        if any(not call.result.freed and _is_loading(step, call.node) for call in eviction.within(FinishInner)):
+            yield "short by a state that stays above a load-back"
+    # Admission locks the device hit before it counts. Such a load-back then locks the rest of the prefix.
+    locked_late = sum(
+        admission.hit - step.history.on_device[admission.request]
+        for admission in step.of(Admission)
+        if any(load.slots.keys() == {MAMBA} for load in admission.within(CommitLoad))
+    )
+    if all(count <= locked_late + stuck[name] for name, count in shortfall) and locked_late:
+        yield "short by what the load-back of a state alone has locked"
+
+
+def _of_a_broken_eviction(step: Step, eviction: Eviction) -> Iterator[str]:
+    walk = next(reversed(eviction.within(StartEviction)), None)
+    if not walk or walk.component not in step.serving.tree.windows:
+        return
+    for request in step.history.requests.values():
+        node = step.before.nodes.get(request.key(step.serving, request.shared + step.serving.bigram))
+        has_both = node and {(DEVICE, walk.component), (DEVICE, MAMBA)} <= node.slots.keys()
+        if has_both and MAMBA in request.locked and walk.component not in request.locked:
+            yield "a window is evicted beside a locked state"

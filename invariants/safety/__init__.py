@@ -1,0 +1,1 @@
+"""What no sensible design breaks on purpose. A finding here is a `contract`, and cannot be accepted."""
