@@ -14,6 +14,7 @@ from radixspec.differential.formats.known import BUNDLED_CASES
 from radixspec.differential.generate.generator import generate
 
 GOOD = {"format": 1, "config": {}, "ops": [{"op": "match", "key": {"tokens": [1]}}]}
+LONG_DECODE = {"op": "decode", "requests": ["r"], "tokens": [1] * 250_000}
 PROMPT = {"request": "r", "key": {"tokens": [1]}}
 
 
@@ -43,6 +44,7 @@ def refusal(*arguments, cwd, **options):
         ("{" + "".join(f'"{n}": 0, ' for n in range(300_000)) + '"299999": 0}', "`299999` is given twice"),
         (json.dumps(GOOD | {"ops": [{"op": "admit", "prompts": [PROMPT] * 60_000}]}), "60,000 prompts in one admit"),
         (json.dumps(GOOD | {"ops": [{"op": "decode", "requests": ["r"] * 999, "tokens": [1] * 999}]}), "decoded"),
+        (json.dumps(GOOD | {"config": {"full_pages": 1 << 20}, "ops": [LONG_DECODE]}), "MiB of memory"),
         (json.dumps(GOOD) + " " * (16 << 20), "larger than 16 MiB"),
     ],
     ids=lambda value: value[:24],

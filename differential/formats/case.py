@@ -19,6 +19,7 @@ MAX_PROMPTS_PER_ADMIT = 16_384
 MAX_DECODED_TOKENS = 1 << 18
 MOST_OPERATIONS_SEEN_SINGLY = 120
 _LOOKS_AT_A_LONG_CASE = 4
+_BYTES_PER_DECODE_WORK = 48  # measured
 
 
 class Case(Record, frozen=True):
@@ -47,16 +48,24 @@ def prompts_of(case: Case) -> list[Prompt]:
     return arriving + [prompt for op in case.ops if isinstance(op, Admit) for prompt in op.prompts]
 
 
-def _decoded_tokens(case: Case) -> int:
-    return sum(len(op.tokens) * len(op.requests) for op in case.ops if isinstance(op, Decode))
+def _decoded(case: Case) -> list[int]:
+    return [len(op.tokens) * len(op.requests) for op in case.ops if isinstance(op, Decode)]
+
+
+def _decode_work(case: Case) -> int:
+    """Of its largest decode. Each token is judged with the whole text before it, which is kept until the step ends."""
+    longest = max((len(prompt.key.tokens) for prompt in prompts_of(case)), default=0)
+    batches = sum(len(op.tokens) for op in case.ops if isinstance(op, Decode))
+    return max(_decoded(case), default=0) * min(longest + batches, case.config.row_width)
 
 
 def weight_of(case: Case) -> int:
     """Roughly how many ordinary cases it costs. A step may take as many times longer before it counts as a hang."""
     config, prompts = case.config, prompts_of(case)
-    tokens = sum(len(prompt.key.tokens) for prompt in prompts) // 50_000 + _decoded_tokens(case) // 1000
+    requests = (len(prompts) // 250) ** 2 + sum(len(prompt.key.tokens) for prompt in prompts) // 50_000
+    decoding = sum(_decoded(case)) // 500 + _decode_work(case) // 500_000
     pools = config.full_pages * config.page // 1000 + _pool_bytes(config) // (1 << 26)
-    return 1 + (len(case.ops) // MOST_OPERATIONS_SEEN_SINGLY) ** 2 + (len(prompts) // 500) ** 2 + tokens + pools
+    return 1 + (len(case.ops) // MOST_OPERATIONS_SEEN_SINGLY) ** 2 + requests + decoding + pools
 
 
 def _pool_bytes(config: Config) -> int:
@@ -71,11 +80,12 @@ def _pool_bytes(config: Config) -> int:
 def require_runnable(case: Case, path: Path, cores: int) -> None:
     """A file past these limits still opens. It is only not run."""
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    needed = cores * (_pool_bytes(case.config) + _BYTES_PER_DECODE_WORK * _decode_work(case))
     widest = max((len(op.prompts) for op in case.ops if isinstance(op, Admit)), default=0)
     for what, size, limit in (
         ("prompts in one admit", widest, MAX_PROMPTS_PER_ADMIT),
-        ("decoded tokens", _decoded_tokens(case), MAX_DECODED_TOKENS),
-        ("MiB of memory for its rows and pools", cores * _pool_bytes(case.config) >> 20, memory * 2 // 3 >> 20),
+        ("decoded tokens", sum(_decoded(case)), MAX_DECODED_TOKENS),
+        ("MiB of memory, for its pools and its longest decode", needed >> 20, memory * 2 // 3 >> 20),
     ):
         if size > limit:
             raise CannotCheck(f"{path} asks for {size:,} {what}, and the limit here is {limit:,}. Make it smaller.")
