@@ -6,10 +6,9 @@ import ast
 import builtins
 import sys
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from types import CodeType
-from typing import Any
+from types import CodeType, ModuleType
 
 # Below the sglang package.
 CORE_FILES = tuple(
@@ -63,9 +62,8 @@ def own_lines(statement: ast.stmt) -> range:
 
 
 def _probe(file: str, at: ast.stmt, untaken: bool = False) -> ast.stmt:
-    place: Any = {"lineno": at.lineno, "col_offset": 0}
-    value = ast.Constant(point(file, at.lineno, untaken), **place)
-    return ast.Expr(ast.Call(ast.Name(_PROBE, ast.Load(), **place), [value], [], **place), **place)
+    call = ast.Call(ast.Name(_PROBE, ast.Load()), [ast.Constant(point(file, at.lineno, untaken))], [])
+    return ast.fix_missing_locations(ast.copy_location(ast.Expr(call), at))
 
 
 class _Loader(SourceFileLoader):
@@ -87,7 +85,7 @@ class _Finder:
     def __init__(self, files: Collection[str]) -> None:
         self.files = files
 
-    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if not name.startswith("sglang.") or _file_of(name) not in self.files:
             return None
         if (spec := PathFinder.find_spec(name, path)) and spec.origin:
