@@ -6,6 +6,7 @@ from scratch import Edit, new_findings, radixspec, report_of, scratch_sglang
 from radixspec.differential.formats.known import load_known
 
 GATE = ("mem_cache/kv_cache_builder.py", "swa_gates_tree_prefix_match")
+VALIDATOR = ("mem_cache/unified_cache/components/swa.py", "create_match_validator")
 MODE_RULE = ("arg_groups/hicache_hook.py", "validate_hicache_host_memory_mode")
 V4_POOLS = ("mem_cache/deepseek_v4_memory_pool.py", "_compressed_pool_infos")
 
@@ -43,8 +44,9 @@ def test_prove_passes_and_says_how_each_obligation_was_settled(tmp_path):
     report = report_of("prove", "--jobs", 1, cwd=tmp_path, status=0)
 
     assert {finding["id"] for finding in report["findings"]} == {entry.id for entry in load_known().obligations}
-    assert {obligation["status"] for obligation in report["obligations"]} == {"proved", "known"}
+    assert {obligation["status"] for obligation in report["obligations"]} == {"proved", "checked", "known"}
     assert all(obligation["bounds"] for obligation in report["obligations"])
+    assert all(each["method"].startswith("z3") for each in report["obligations"] if each["status"] == "proved")
     methods = {obligation["name"]: obligation["method"] for obligation in report["obligations"]}
     assert not any("cannot be lifted" in method for method in methods.values())
     assert methods["sglang_swa_validator_equals_the_spec"] == "z3, SGLang's code lifted"
@@ -62,12 +64,8 @@ def test_planted_fault_fails_check_and_its_input_is_named(name, tmp_path):
 
 
 def test_fault_beyond_the_fuzzers_sizes_gets_a_case_that_replay_confirms(tmp_path):
-    edit = Edit(
-        "mem_cache/unified_cache/components/swa.py",
-        "create_match_validator",
-        ">= sliding_window_size",
-        ">= min(sliding_window_size, 300)",
-    )
+    clamp = "if isinstance(sliding_window_size, int): sliding_window_size = min(sliding_window_size, 300)"
+    edit = Edit(*VALIDATOR, "ct = ", f"{clamp}\n        ct = ")
     options = ("--sglang", scratch_sglang(tmp_path, edit), "--cores", "python")
     done = radixspec("check", *options, "--tiers", "device", "--jobs", 1, "--fail-fast", cwd=tmp_path)
 
@@ -76,3 +74,30 @@ def test_fault_beyond_the_fuzzers_sizes_gets_a_case_that_replay_confirms(tmp_pat
     assert "reached:" not in done.stdout
     (case,) = (tmp_path / "out").glob("*.json")
     assert radixspec("replay", case, *options, cwd=tmp_path).returncode == 1
+
+
+def test_known_finding_that_base_has_mended_is_new(tmp_path):
+    mended = Edit(*VALIDATOR, ">= sliding_window_size", ">= sliding_window_size or not gates_prefix_match")
+    (tmp_path / "head").mkdir()
+    trees = ("--sglang", scratch_sglang(tmp_path / "head"), "--base", scratch_sglang(tmp_path, mended))
+    options = ("--cores", "python", "--tiers", "device", "--jobs", 1, "--fail-fast")
+    report = report_of("check", *trees, *options, cwd=tmp_path, status=1)
+
+    failed = [each["name"] for each in report["obligations"] if each["status"] == "failed"]
+    assert failed == ["ungated_match_ends_wherever_full_is_cached"]
+
+
+def test_known_findings_of_the_launch_hide_no_others(tmp_path):
+    faults = """cfg = server_args
+if cfg.hicache_io_backend == "kernel_ascend" and cfg.hicache_storage_backend == "mooncake":
+    if cfg.hicache_mem_layout == "layer_first":
+        declare_resolution(cfg, "planted", hicache_mem_layout="page_head")
+if cfg.disaggregation_mode == "decode" and cfg.enable_hierarchical_cache:
+    if not cfg.disaggregation_decode_enable_radix_cache:
+        raise ValueError("disable-radix-cache is mutually exclusive with a decode server")"""
+    sglang = scratch_sglang(tmp_path, Edit("arg_groups/hicache_hook.py", "handle_hicache", "", faults))
+    options = ("--sglang", sglang, "--cores", "python", "--jobs", 1, "--fail-fast")
+    (finding,) = new_findings(report_of("check", *options, cwd=tmp_path, status=1))
+
+    expected = {"sglang_resolves_launches_as_the_spec_does", "conflict_names_only_flags_that_were_given"}
+    assert set(finding["obligations"]) == expected

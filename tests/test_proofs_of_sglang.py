@@ -3,13 +3,16 @@
 All changes are planted in one scratch copy, and a file says which is on, so that SGLang is imported once.
 """
 
+from contextlib import ExitStack
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
-from scratch import Edit, scratch_sglang
+from scratch import Edit, scratch_sglang, writable
 
+from radixspec.campaigns.baseline import Baseline
 from radixspec.campaigns.campaign import Campaign
-from radixspec.campaigns.proofs import TOPICS, Proofs
+from radixspec.campaigns.proofs import TOPICS, Proofs, Topic
 from radixspec.differential.errors import CannotCheck
 from radixspec.differential.formats.config import TIERS
 from radixspec.differential.formats.known import load_known
@@ -47,6 +50,20 @@ FAULTS = {
         "sglang_builds_the_layouts_that_the_spec_does"),
     "run_survives_a_tombstone": (validators, (*SWA, '["len"] = 0', '["len"] = 1 if ON else 0'),
         "sglang_swa_validator_equals_the_spec cores_match_small_trees_as_the_spec_does"),
+    "short_run_is_refused_only_on_the_device": (validators,
+        (*SWA, ">= sliding_window_size", ">= sliding_window_size or (ON and not gates_prefix_match and node.backuped)"),
+        "sglang_swa_validator_equals_the_spec"),
+    "ungated_match_refuses_a_long_run_too": (validators,
+        (*SWA, "return state[", "return not (ON and not gates_prefix_match and len(node.key) > 9000) and state["),
+        "ungated_match_ends_wherever_full_is_cached sglang_swa_validator_equals_the_spec"),
+    "window_is_clamped_at_construction": (validators,
+        (SWA[0], "SWAComponent.__init__", "size = slot.window",
+         "size = min(slot.window, 7000) if ON and type(slot.window) is int else slot.window"),
+        "sglang_swa_validator_equals_the_spec"),
+    "one_window_is_off_in_unliftable_code": (validators,
+        (*SWA, "ct = ", "sliding_window_size -= ON and str(sliding_window_size) != '' and sliding_window_size == 777\n"
+         "        ct = "),
+        "sglang_swa_validator_equals_the_spec"),
     "host_full_refused": (validators, (*FULL, "", "match_device_only |= ON"),
         "sglang_full_validator_equals_the_spec"),
     "host_state_counts_as_device": (validators, (*MAMBA, "", "match_device_only &= not ON"),
@@ -95,31 +112,63 @@ FAULTS = {
 }
 OTHER_CHANGES = {
     "unliftable": (*SWA, "", "if ON: range(self.sliding_window_size)"),
-    "unliftable_and_wrong": (*SWA, "state[\"len\"] >= ", "state[\"len\"] + (ON and int(sliding_window_size) == 3) >= "),
+    "mended": (*SWA, ">= sliding_window_size", ">= (0 if ON and not gates_prefix_match else sliding_window_size)"),
+    "gate_off_for_other_huge_pages":
+        (*GATE, "", "if ON and 999 < token_to_kv_pool_allocator.page_size != 5000: return 0"),
+    "gate_raises": (*GATE, "", "if ON: raise KeyError('always')"),
+    "stage_without_full_layers_fails_otherwise":
+        (ASSEMBLER, "_swa_layer_mappings", "",
+         "if ON and all(it[1] for it in kvcache.layers_mapping.values()): raise OSError(22, 'Invalid argument')"),
+    "stage_without_mamba_layers_fails_otherwise":
+        (ASSEMBLER, "_mamba_layer_mapping", "", "if ON and not info.layer_ids: [][0]"),
     "unknown_api": (BUILDER, "build_kv_cache", "", "ON and model_config.brand_new_field"),
 }
 # fmt: on
-SEEN_ONLY_BY_PROVE = {"ungated_match_ends_wherever_full_is_cached", "spec_has_every_choice_that_sglang_offers"}
+SWITCH = """
+_planted = __import__("functools").partial(__import__("pathlib").Path(__import__("os").environ["SWITCH"]).read_text)
+"""
+OF_SWA = "sglang_swa_validator_equals_the_spec"
+OF_GATE = "sglang_gate_equals_the_spec"
+WITNESSED = {
+    *("gate_always_off", "gate_always_on", "run_survives_a_tombstone", "host_full_refused", "rust_is_never_gated"),
+    *("host_state_counts_as_device", "double_free_below_the_floor", "long_overlap_leaks"),
+}
+SEEN_ONLY_BY_PROVE = {"spec_has_every_choice_that_sglang_offers"}
+
+
+def studies_with(names, topic, scope):
+    return [it for it in topic.studies(scope) if not names or any(each.__name__ in names for each in it.obligations)]
 
 
 @pytest.fixture(scope="module")
 def settle(tmp_path_factory):
     folder = tmp_path_factory.mktemp("switched")
-    switch = folder / "switch"
-    switch.write_text("")
     changes = {name: edit for name, (_, edit, _) in FAULTS.items()} | OTHER_CHANGES
     edits = [
-        Edit(file, function, old, new.replace("ON", f"(open({str(switch)!r}).read() == {name!r})"))
+        Edit(file, function, old, new.replace("ON", f"(_planted() == {name!r})"))
         for name, (file, function, old, new) in changes.items()
     ]
-    with started(Setup(str(scratch_sglang(folder, *edits)), CORES, "cpu", TIERS, 1, load_known())) as target:
+    copy = scratch_sglang(folder, *edits)
+    for file in {edit.file for edit in edits}:
+        with writable(copy, file).open("a") as source:
+            source.write(SWITCH)
+    with ExitStack() as running, pytest.MonkeyPatch.context() as patch:
 
-        def run(change, module):
-            switch.write_text(change)
+        @cache
+        def target(side):
+            patch.setenv("SWITCH", str(folder / side))
+            return running.enter_context(started(Setup(str(copy), CORES, "cpu", TIERS, 1, load_known())))
+
+        def run(change, module, base=None, thorough=False, witnessed=False, only=""):
+            (folder / "head").write_text(change)
+            (folder / "base").write_text(base or "")
             report = Report()
             topics = [topic for topic in TOPICS if module is None or topic.studies is module.studies]
-            proofs = Proofs(Scope(CORES, TIERS, thorough=False), topics)
-            proofs.settle(Campaign(target, report, Options(out=folder / "out")), stop=lambda: False)
+            options, baseline = Options(out=folder / "out"), base and Baseline(target("base"))
+            if not witnessed:
+                topics = [Topic(partial(studies_with, only, topic)) for topic in topics]
+            campaign = Campaign(target("head"), report, options, base=baseline)
+            Proofs(Scope(CORES, TIERS, thorough), topics).settle(campaign, stop=lambda: False)
             return report
 
         yield run
@@ -140,11 +189,11 @@ def test_with_no_change_switched_on_everything_holds_and_has_a_fault_here(settle
 @pytest.mark.parametrize("name", FAULTS)
 def test_fault_fails_its_obligations_as_one_finding(name, settle):
     module, _, obligations = FAULTS[name]
-    report = settle(name, module)
+    report = settle(name, module, witnessed=name in WITNESSED, only=obligations)
 
     assert failed(report) >= set(obligations.split())
     assert report.failures == 1
-    if module in (validators, insert_split) or name.startswith("gate_always"):
+    if name in WITNESSED:
         (witness,) = report.new
         assert Path(witness.case).is_file()
 
@@ -155,13 +204,35 @@ def test_new_input_of_the_gate_is_named(settle):
 
 
 def test_unliftable_code_is_enumerated_and_the_report_says_so(settle):
-    report = settle("unliftable", validators)
+    report = settle("unliftable", validators, only=OF_SWA)
     (swa,) = [each for each in report.obligations if each.name == "sglang_swa_validator_equals_the_spec"]
 
-    assert (report.verdict, swa.status) == ("pass", "proved")
+    assert (report.verdict, swa.status) == ("pass", "checked")
     assert swa.method.startswith("enumerated, since the code cannot be lifted")
-    assert "window in [1, 2, 3]" in swa.bounds
-    assert swa.name in failed(settle("unliftable_and_wrong", validators))
+
+
+def test_mended_validator_passes_without_the_known_finding(settle):
+    (known,) = settle("", validators, only=OF_SWA).findings
+    assert known.id == "ungated-validator-refuses-short-swa"
+    report = settle("mended", validators)
+    assert (report.verdict, report.findings) == ("pass", [])
+
+
+@pytest.mark.parametrize("pool", ["full", "mamba"])
+def test_known_error_of_a_stage_hides_no_other_of_its_type(pool, settle):
+    report = settle(f"stage_without_{pool}_layers_fails_otherwise", stages, thorough=True)
+    assert failed(report) == {"sglang_transfers_each_layer_of_a_stage_to_its_own_pool"}
+
+
+def test_counterexample_is_inherited_only_if_all_of_the_code_behaves_alike(settle):
+    assert settle("gate_off_for_huge_pages", gates, only=OF_GATE, base="gate_off_for_huge_pages").verdict == "pass"
+    assert (
+        settle("gate_off_for_huge_pages", gates, only=OF_GATE, base="gate_off_for_other_huge_pages").verdict == "fail"
+    )
+
+
+def test_code_that_fails_in_base_too_on_most_inputs_is_no_verdict(settle):
+    assert settle("gate_raises", gates, only=OF_GATE, base="gate_raises").verdict == "error"
 
 
 def test_api_that_the_probes_do_not_know_is_no_verdict(settle):

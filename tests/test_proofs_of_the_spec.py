@@ -1,14 +1,11 @@
-"""The lifter computes what Python does, the solver never passes in doubt, and each proof of the spec can fail."""
+"""The solver never passes in doubt, and each proof of the spec can fail."""
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from radixspec.campaigns.proofs import TOPICS
 from radixspec.differential.formats.config import TIERS
-from radixspec.differential.formats.known import load_known
 from radixspec.invariants.proofs import gates, insert_split, launches, solver, stages, validators
-from radixspec.invariants.proofs.evidence import Counterexample, Row, Scope, enumerated
+from radixspec.invariants.proofs.evidence import Evidence, Row, Scope, enumerated, with_losses
 from radixspec.invariants.proofs.solver import HOLDS, prove
 from radixspec.models.launch import layouts, write_policy
 from radixspec.models.tree.insert import Overlap
@@ -17,31 +14,10 @@ NUMBERS = {"a": range(4), "b": range(4), "c": range(4)}
 RESOLVE = write_policy.resolve
 
 
-def mixed_arithmetic(a, b, c):
-    if a - b > 2 and b >= c:
-        return a // (c or 3) + (a > c)
-    if a == c + 1 or not b:
-        return min(a, b) % -4 - c
-    return max(-a, 2 * b, c) if a != b else 7 - c
-
-
-@settings(max_examples=60, derandomize=True, deadline=None)
-@given(st.tuples(*[st.integers(-6, 6)] * 3))
-def test_lifted_function_computes_what_python_does(values):
-    def assume(x):
-        return (x.a, x.b, x.c) == values
-
-    def returns(expected):
-        return prove(NUMBERS, assume, lambda x: {HOLDS: mixed_arithmetic(x.a, x.b, x.c) == expected}, "")
-
-    assert returns(mixed_arithmetic(*values)) == ("z3, the spec lifted", "", (), "")
-    assert returns(mixed_arithmetic(*values) + 1).counterexamples[0].inputs == dict(zip("abc", values, strict=True))
-
-
 def test_unliftable_claim_is_enumerated():
     evidence = prove(NUMBERS, lambda x: x.a >= 0, lambda x: {HOLDS: sum(range(x.a)) < 3}, "")
     assert evidence.method.startswith("enumerated")
-    assert evidence.counterexamples[0].inputs["a"] == 3
+    assert min(found.inputs["a"] for found in evidence.counterexamples) == 3
 
 
 def test_impossible_assumptions_are_no_pass():
@@ -93,12 +69,12 @@ FAULTS = [
 
 @pytest.mark.parametrize(("obligation", "owner", "name", "faulty"), FAULTS)
 def test_faulty_rule_is_refuted(obligation, owner, name, faulty, monkeypatch):
-    sound = obligation([])
+    sound = obligation()
     assert not sound.counterexamples
-    assert not sound.undecided
+    assert (sound.undecided, sound.strength) == ("", "proved")
     monkeypatch.setattr(owner, name, faulty)
-    (found,) = obligation([]).counterexamples
-    assert "raises" not in found.details[0]
+    refuted = obligation()
+    assert (refuted.method, [found.field for found in refuted.counterexamples]) == (sound.method, ["claim"])
 
 
 def test_every_proof_of_the_spec_has_a_fault_here():
@@ -112,9 +88,10 @@ def test_choice_that_the_spec_lacks_is_named():
     assert found.inputs == {"policy": "write_around"}
 
 
-def test_known_refutation_hides_only_its_own_inputs():
-    (entry,) = [entry for entry in load_known().obligations if entry.id == "stage-without-mamba-layers"]
-    found = Counterexample({"model": "Mamba", "lacks": "mamba"}, entry.field)
-    assert entry.covers(entry.check, found)
-    assert not entry.covers(entry.check, found._replace(inputs={"model": "Mamba", "lacks": ""}))
-    assert not entry.covers(entry.check, found._replace(field="routes"))
+def test_runs_that_are_mostly_lost_are_no_pass():
+    def undecided(*seen):
+        return with_losses({"claim": Evidence("enumerated", "")}, [Row({}, each) for each in seen])["claim"].undecided
+
+    assert not undecided({}, {}, {"lacks": "a ring"})
+    assert undecided({}, {"lacks": "a ring"}, {"broke": ["crash"]})
+    assert undecided({}, {}, {"lost": True})

@@ -14,13 +14,19 @@ CASE = installed_cases() / "sanity-check-during-load-back.json"
 BUNDLED = next((INSTALLED / "srt" / "mem_cache" / "rust_tree_core").glob("*.so"))
 
 
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    """Shared, so that PyO3 is compiled once."""
+    return tmp_path_factory.mktemp("cache")
+
+
 @pytest.fixture
-def env(tmp_path):
-    caches = {"RADIXSPEC_CACHE": str(tmp_path / "cache"), "SGLANG_CACHE_DIR": str(tmp_path / "sglang-cache")}
+def env(tmp_path, cache):
+    caches = {"RADIXSPEC_CACHE": str(cache), "SGLANG_CACHE_DIR": str(tmp_path / "sglang-cache")}
     return os.environ | caches | {"BUNDLED_TREE_CORE": str(BUNDLED)}
 
 
-def test_crate_is_built_once_and_its_fault_is_found(tmp_path, env):
+def test_crate_is_built_once_and_its_fault_is_found(tmp_path, env, cache):
     crate = Path(shutil.copytree(CRATE, tmp_path / "crate"))
     options = ("replay", CASE, "--rust-crate", crate)
     first = report_of(*options, cwd=tmp_path, status=1, env=env)
@@ -28,13 +34,86 @@ def test_crate_is_built_once_and_its_fault_is_found(tmp_path, env):
     assert first["rust_binary"].startswith(f"built from {crate}")
     assert sorted(path.name for path in crate.iterdir()) == ["Cargo.toml", "src"]
 
-    without_cargo = env | {"CARGO": "false"}
-    assert report_of(*options, cwd=tmp_path, status=1, env=without_cargo)["rust_binary"] == first["rust_binary"]
+    built = {path: path.stat().st_mtime_ns for path in cache.glob("crate-*/*.so")}
+    assert report_of(*options, cwd=tmp_path, status=1, env=env)["rust_binary"] == first["rust_binary"]
+    assert {path: path.stat().st_mtime_ns for path in cache.glob("crate-*/*.so")} == built
 
     with (crate / "src" / "lib.rs").open("a") as source:
         source.write('compile_error!("a message of the compiler");\n')
     broken = radixspec(*options, cwd=tmp_path, env=env)
     assert (broken.returncode, "a message of the compiler" in broken.stderr) == (2, True)
+
+
+def write_in_the_past(path, text):
+    """As a restored file is, so that cargo takes it for unchanged."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    os.utime(path, (1e9, 1e9))
+
+
+PROBE = """
+#[path = "../linked/mod.rs"] mod linked;
+#[pyfunction]
+fn made_of() -> String {
+    let flags = option_env!("PROBED");
+    format!("{} {} {} {flags:?}", helper::WORD, linked::WORD, include_str!("../../../far away.txt"))
+}
+"""
+
+
+@pytest.mark.parametrize("locked", [False, True])
+def test_no_edit_leaves_a_stale_binary(locked, tmp_path, env):
+    """The crate refuses to load and says what it was made of, so that each build costs one short command."""
+    tree = tmp_path / "tree"
+    crate = Path(shutil.copytree(CRATE, tree / "rust" / "crate"))
+    manifest = crate / "Cargo.toml"
+    manifest.write_text(manifest.read_text().replace("[dependencies]", '[dependencies]\nhelper.path = "../helper"'))
+    source = crate / "src" / "lib.rs"
+    refusal = "if true { return Err(pyo3::exceptions::PyImportError::new_err(made_of())); }\n    let py = module.py();"
+    source.write_text(source.read_text().replace("let py = module.py();", refusal) + PROBE)
+    write_in_the_past(tree / "rust/helper/Cargo.toml", '[package]\nname = "helper"\nversion = "0.1.0"\n')
+    words = {
+        "rust/helper/src/lib.rs": 'pub const WORD: &str = "{}";',
+        "elsewhere/mod.rs": 'pub const WORD: &str = "{}";',
+        "far away.txt": "{}",
+    }
+    for file, text in words.items():
+        write_in_the_past(tree / file, text.format("old"))
+    (crate / "linked").symlink_to(tree / "elsewhere")
+    if locked:
+        subprocess.run(["cargo", "generate-lockfile", "--quiet"], cwd=crate, check=True)
+
+    def made_of(**variables):
+        before = sorted(tree.rglob("*"))
+        done = radixspec("replay", CASE, "--rust-crate", crate, cwd=tmp_path, env=env | variables)
+        assert sorted(tree.rglob("*")) == before
+        return done.stderr
+
+    assert "old old old None" in made_of()
+    for number, (file, text) in enumerate(words.items()):
+        if locked == (number == 1):
+            write_in_the_past(tree / file, text.format(f"new{number}"))
+            assert f"new{number}" in made_of()
+    if locked:
+        assert 'Some("set")' in made_of(PROBED="set")
+        write_in_the_past(tree / ".cargo/config.toml", '[env]\nPROBED = "configured"\n')
+        assert 'Some("configured")' in made_of()
+    else:
+        # Another toolchain is another compiler that gives another version. This one compiles nothing.
+        compiler = tmp_path / "bin" / "rustc"
+        real = shutil.which("rustc")
+        write_in_the_past(
+            compiler,
+            f"""#!/bin/sh
+case "$*" in
+  -vV) {real} -vV | sed 's/^commit-hash: ./commit-hash: x/' ;;
+  *--print*) exec {real} "$@" ;;
+  *) echo the new compiler ran >&2; exit 1 ;;
+esac
+""",
+        )
+        compiler.chmod(0o755)
+        assert "the new compiler ran" in made_of(PATH=f"{compiler.parent}:{env['PATH']}")
 
 
 def test_checkout_is_built_from_its_sources_and_never_from_the_bundled_binary(tmp_path, env):

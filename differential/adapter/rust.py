@@ -4,11 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-import shutil
-import subprocess
 import sys
-import tempfile
-import zipfile
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -19,11 +15,11 @@ from sglang.srt.rust_extensions.torch_build import torch_build_configuration
 
 from radixspec.differential.errors import CannotCheck
 from radixspec.differential.runner.messages import Crate
-from radixspec.differential.runner.store import cache_folder, made_once
+
+from .cargo import library_of
 
 _PACKAGE = "sglang.srt.mem_cache.rust_tree_core"
 _BINARY = f"{_PACKAGE}.mem_cache"
-_NOT_SOURCES = ("target", ".git")
 
 
 def load(crate: Crate | None) -> str:
@@ -58,36 +54,8 @@ def _load_binary(path: Path) -> None:
 
 
 def _built(crate: Path, maturin: str) -> Path:
-    """The digest covers the workspace, whose lock file and other members are part of the build."""
-    workspace = next((folder for folder in (crate, crate.parent) if (folder / "Cargo.lock").is_file()), crate)
-    digest = hashlib.sha256(repr([sys.version_info[:2], torch.__version__, crate.relative_to(workspace)]).encode())
-    for folder, inner, names in os.walk(workspace):
-        inner[:] = sorted(set(inner) - set(_NOT_SOURCES))
-        for path in sorted(Path(folder, name) for name in names):
-            digest.update(repr([str(path.relative_to(workspace)), path.read_bytes()]).encode())
-
-    def build(folder: Path) -> None:
-        with tempfile.TemporaryDirectory() as scratch:
-            locked = (workspace / "Cargo.lock").is_file()
-            # Without a lock file cargo writes one, so it gets a copy.
-            source = crate if locked else Path(shutil.copytree(crate, Path(scratch) / "crate"))
-            _run_maturin(maturin, source, Path(scratch), locked)
-            with zipfile.ZipFile(next(Path(scratch).glob("*.whl"))) as wheel:
-                library = next(name for name in wheel.namelist() if name.endswith(".so"))
-                (folder / "mem_cache.so").write_bytes(wheel.read(library))
-
-    return made_once(f"crate-{digest.hexdigest()[:16]}", build) / "mem_cache.so"
-
-
-def _run_maturin(maturin: str, crate: Path, out: Path, locked: bool) -> None:
     header = crate / "torch_compat.h"
     environment = torch_build_configuration(
         compat_header=header if header.is_file() else Path(os.devnull), python_module=_BINARY, torch_module=torch
-    ).environment | {"CARGO_TARGET_DIR": str(cache_folder() / "cargo")}
-    # Repairing the wheel would copy libtorch into it.
-    command = [maturin, "build", "--release", "--quiet", "--auditwheel=skip", "-i", sys.executable, "-o", str(out)]
-    done = subprocess.run(
-        command + ["--locked"] * locked, cwd=crate, env=environment, capture_output=True, text=True, errors="replace"
-    )
-    if done.returncode:
-        raise CannotCheck(f"the crate does not build. Mend it, or use --cores python.\n{done.stderr.strip()[-3000:]}")
+    ).environment
+    return library_of(crate, maturin, dict(environment), linked_to=f"torch {torch.__version__} in {torch.__file__}")

@@ -65,7 +65,8 @@ class KnownRefutation(Record, frozen=True):
 
 
 def snapshot_of(found: Counterexample) -> tuple[str, str]:
-    return digest_of(repr(found.inputs)), digest_of([found.details, found.code])
+    """z3 may choose other inputs next time, so its counterexample is known by the code's behaviour alone."""
+    return digest_of("" if found.code else repr(found.inputs)), digest_of(found.behaviour)
 
 
 class Recorded(Record, frozen=True):

@@ -9,7 +9,7 @@ from radixspec.differential.formats.config import RING_COMPRESSION, Config
 from radixspec.differential.formats.operations import Admit, Decode, Evict, Finish, Key, Lock, Match, Op, Prompt, Settle
 from radixspec.invariants.proofs.evidence import Inputs
 
-MOST_TOKENS = 20_000
+MOST_TOKENS = 5_000  # a longer case takes minutes to shrink
 
 
 def _key(length: int) -> Key:

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from radixspec.models.launch import layouts
 from radixspec.models.launch.layouts import Layout
@@ -10,11 +9,12 @@ from radixspec.models.launch.write_policy import ROLES
 from radixspec.models.tree.match import present, window_step
 
 from .evidence import Counterexample, Evidence, Inputs, Row, Scope, Study, differences, enumerated, list_values
-from .solver import HOLDS, prove
-from .symbols import BOOLEAN, Lifted, Variables, choose, every, formula, implies
+from .lifting import formula
+from .solver import HOLDS, Code, Given, LiftedStudy, prove, prove_of
+from .symbols import BOOLEAN, Outputs, Value, Variables, choose, every, implies
 
 LAYOUT: Variables = dict.fromkeys(Layout._fields, BOOLEAN) | {"role": ROLES, "page": (1, 2, 256)}
-EVERY_LAYOUT = "every layout and page size"
+EVERY_LAYOUT = "every layout that the model can build, at every page size"
 DEEPSEEK_V4_PAGE = 256
 POOLS = (
     Layout(paged_swa=True),
@@ -26,43 +26,43 @@ POOLS = (
 )
 
 
-def _layout(given: Any) -> Layout:
+def _layout(given: Given) -> Layout:
     return Layout(*(getattr(given, name) for name in Layout._fields))
 
 
-def _buildable(given: Any) -> bool:
+def _buildable(given: Given) -> bool:
     return layouts.is_buildable(_layout(given))
 
 
-def _lacks_swa_host_pool(given: Any) -> Any:
-    return _buildable(given) and given.hicache and layouts.has_swa_component(given) and not given.swa_host_pool
+def _lacks_swa_host_pool(given: Given) -> Value:
+    return given.hicache and layouts.has_swa_component(_layout(given)) and not given.swa_host_pool
 
 
-def every_buildable_layout_has_exactly_one_gate_rule(_: Sequence[Row]) -> Evidence:
-    def claim(given: Any) -> dict[str, Any]:
+def every_buildable_layout_has_exactly_one_gate_rule() -> Evidence:
+    def claim(given: Given) -> Outputs:
         rules = sum(rule.applies(_layout(given)) for rule in layouts.GATE_RULES)
         return {HOLDS: rules == 1, "rules that apply": rules}
 
     return prove(LAYOUT, _buildable, claim, EVERY_LAYOUT)
 
 
-def prefix_backed_up_as_the_layout_allows_is_matchable(_: Sequence[Row]) -> Evidence:
+def prefix_backed_up_as_the_layout_allows_is_matchable() -> Evidence:
     """By induction along a host-only path. `gap` is where the last stretch without SWA ends; 0 for none."""
     numbers = dict.fromkeys(("end", "gap", "run"), range(3)) | dict.fromkeys(("length", "window"), (1, 2))
 
-    def run_follows_gap(given: Any, end: Any, gap: Any, run: Any) -> Any:
+    def run_follows_gap(given: Given, end: Value, gap: Value, run: Value) -> Value:
         return every(gap >= 0, gap <= end, run == choose(gap > 0, end - gap, end + given.window))
 
-    def assume(given: Any) -> Any:
+    def assume(given: Given) -> Value:
         return every(
-            formula(lambda: _buildable(given) and given.hicache and layouts.has_swa_component(given)),
+            formula(lambda: _buildable(given) and given.hicache and layouts.has_swa_component(_layout(given))),
             implies(given.swa_on_host, given.swa_host_pool),
             given.length >= 1,
             given.window >= 1,
             run_follows_gap(given, given.end, given.gap, given.run),
         )
 
-    def claim(given: Any) -> dict[str, Any]:
+    def claim(given: Given) -> Outputs:
         gated = formula(lambda: layouts.is_gated(_layout(given)))
         has_swa = present(False, given.swa_on_host, device_only=False)
         run, accepts = window_step(given.run, has_swa, given.length, given.window, gated)
@@ -74,46 +74,37 @@ def prefix_backed_up_as_the_layout_allows_is_matchable(_: Sequence[Row]) -> Evid
         return {HOLDS: holds, "gated": gated, "matchable": accepts}
 
     variables = {**LAYOUT, **numbers, "swa_on_host": BOOLEAN}
-    return prove(variables, assume, claim, "every layout, window and path length")
+    return prove(variables, assume, claim, "every layout that the model can build, window and path length")
 
 
-def sglang_gate_reads_only_what_the_model_has(rows: Sequence[Row]) -> Evidence:
-    found = [
-        Counterexample({"reads": name}, "input", ("Add it to models/layouts.py and give it a rule.",), "spec")
-        for name in rows[0].seen["unknown_inputs"]
-    ]
-    return Evidence("traced", "every path through the gate", found)
+def sglang_gate_reads_only_what_the_model_has(code: Code) -> Evidence:
+    advice = ("Add it to models/launch/layouts.py and give it a rule.",)
+    names = sorted({name for row in code.rows for name in row.seen["unknown_inputs"]})
+    found = [Counterexample({"reads": name}, "input", advice, "spec") for name in names]
+    bounds = f"reads of the pool, the allocator, settings and the environment in {len(code.rows):,} runs"
+    return Evidence("traced", bounds, found)
 
 
-def sglang_gate_equals_the_spec(rows: Sequence[Row]) -> Evidence:
-    gate = Lifted(*rows[0].seen["lifted"])
-
-    def claim(given: Any) -> dict[str, Any]:
+def sglang_gate_equals_the_spec(code: Code) -> Evidence:
+    def claim(given: Given) -> Outputs:
         gated = layouts.is_gated(_layout(given))
-        return {HOLDS: gate("gated") == gated, "gated by the spec": gated, "gated by SGLang": gate("gated")}
+        return {HOLDS: given.gated == gated, "gated by the spec": gated, "gated by SGLang": given.gated}
 
-    return prove(LAYOUT, _buildable, claim, EVERY_LAYOUT, gate, "spec")
-
-
-def layout_without_swa_host_pool_is_not_gated(rows: Sequence[Row]) -> Evidence:
-    gate = Lifted(*rows[0].seen["lifted"])
-
-    def claim(_: Any) -> dict[str, Any]:
-        return {HOLDS: gate("gated") == 0, "gated by SGLang, so that no host hit is possible": gate("gated")}
-
-    return prove(LAYOUT, _lacks_swa_host_pool, claim, EVERY_LAYOUT, gate)
+    return prove_of(code, claim, EVERY_LAYOUT, "spec")
 
 
-def layout_that_serves_the_trees_swa_is_gated(rows: Sequence[Row]) -> Evidence:
-    gate = Lifted(*rows[0].seen["lifted"])
+def layout_without_swa_host_pool_is_not_gated(code: Code) -> Evidence:
+    def claim(given: Given) -> Outputs:
+        return {HOLDS: given.gated == 0, "gated by SGLang, so that no host hit is possible": given.gated}
 
-    def assume(given: Any) -> Any:
-        return _buildable(given) and given.paged_swa and given.role != "decode"
+    return prove_of(code, claim, EVERY_LAYOUT, where=_lacks_swa_host_pool)
 
-    def claim(_: Any) -> dict[str, Any]:
-        return {HOLDS: gate("gated"), "gated by SGLang": gate("gated")}
 
-    return prove(LAYOUT, assume, claim, EVERY_LAYOUT, gate)
+def layout_that_serves_the_trees_swa_is_gated(code: Code) -> Evidence:
+    def claim(given: Given) -> Outputs:
+        return {HOLDS: given.gated, "gated by SGLang": given.gated}
+
+    return prove_of(code, claim, EVERY_LAYOUT, where=lambda given: given.paged_swa and given.role != "decode")
 
 
 def sglang_builds_the_layouts_that_the_spec_does(rows: Sequence[Row]) -> Evidence:
@@ -169,7 +160,9 @@ def studies(scope: Scope) -> Iterator[Study]:
         sglang_gate_equals_the_spec,
         sglang_gate_reads_only_what_the_model_has,
     ]
-    yield Study("layout", of_gate, describe, "layouts:lift_gate", [{"variables": LAYOUT}])
+    yield LiftedStudy(
+        "layout", of_gate, describe, "layouts:gate", variables=LAYOUT, outputs={"gated": BOOLEAN}, assume=_buildable
+    )
     built = [sglang_builds_the_layouts_that_the_spec_does] + [built_layout_matches_what_it_backed_up] * scope.has_host
     bounds = f"{len(POOLS)} tiny real pools, by server role and host tier"
     yield Study("layout", built, describe, "layouts:build_layout", list(_layouts_to_build(scope)), bounds, True)

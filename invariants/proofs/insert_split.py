@@ -2,14 +2,13 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from types import SimpleNamespace
-from typing import Any
 
+from radixspec.invariants.violation import Kind
 from radixspec.models.tree.insert import divide_overlap
 
-from .evidence import Counterexample, Evidence, Row, Scope, Study, enumerated, list_values
-from .solver import HOLDS, prove
-from .symbols import BOOLEAN, Lifted, Variables, choose, every
+from .evidence import Counterexample, Evidence, Inputs, Row, Scope, Study, enumerated, list_values
+from .solver import HOLDS, Code, Given, LiftedStudy, prove, prove_of
+from .symbols import BOOLEAN, Outputs, Value, Variables, choose, every
 
 SPAN: Variables = {
     "start": (0, 1),
@@ -19,14 +18,15 @@ SPAN: Variables = {
 }
 EVERY_SPAN = "every span, floor and prev_prefix_len"
 FATES = ("Full frees", "SWA frees", "SWA adoptions")
+_OUTPUTS: Variables = dict.fromkeys(("full_frees", "swa_frees", "swa_adoptions"), (0, 1))
 
 
-def _is_in_a_span(given: Any) -> Any:
+def _is_in_a_span(given: Given) -> Value:
     sizes = every(given.start >= 0, given.floor >= 0, given.prev_prefix_len >= 0)
     return every(sizes, given.start <= given.position, given.position < given.end)
 
 
-def _parts(given: Any, position: Any) -> list[Any]:
+def _parts(given: Given, position: Value) -> list[Value]:
     """Whether the spec puts the position in each part: untouched, Full-only, both sides, revived."""
     cuts = divide_overlap(given.start, given.end, given.floor, given.prev_prefix_len, given.tombstone)
     return [
@@ -35,13 +35,13 @@ def _parts(given: Any, position: Any) -> list[Any]:
     ]
 
 
-def _fates(given: Any, position: Any) -> tuple[Any, ...]:
+def _fates(given: Given, position: Value) -> tuple[Value, ...]:
     """A revived position has two Full slots, the tree's and the request's, and one of them goes."""
     _, full_only, both, revived = _parts(given, position)
     return full_only + both + revived, both, revived
 
 
-def _is_accounted_for(given: Any, position: Any, fates: Sequence[Any]) -> Any:
+def _is_accounted_for(given: Given, position: Value, fates: Sequence[Value]) -> Value:
     """The request owns the slots from prev_prefix_len up, and their SWA halves from its floor up."""
     full_frees, swa_frees, adoptions = fates
     owned = position >= given.prev_prefix_len
@@ -52,8 +52,8 @@ def _is_accounted_for(given: Any, position: Any, fates: Sequence[Any]) -> Any:
     )
 
 
-def four_parts_partition_the_span(_: Sequence[Row]) -> Evidence:
-    def claim(given: Any) -> dict[str, Any]:
+def four_parts_partition_the_span() -> Evidence:
+    def claim(given: Given) -> Outputs:
         parts = sum(_parts(given, given.position))
         inside = (given.start <= given.position) & (given.position < given.end)
         return {HOLDS: parts == choose(inside, 1, 0), "parts that hold the position": parts}
@@ -61,38 +61,37 @@ def four_parts_partition_the_span(_: Sequence[Row]) -> Evidence:
     return prove(SPAN, lambda given: (given.start >= 0) & (given.start < given.end), claim, EVERY_SPAN)
 
 
-def no_swa_slot_is_freed_twice_or_leaked(_: Sequence[Row]) -> Evidence:
-    def claim(given: Any) -> dict[str, Any]:
+def no_swa_slot_is_freed_twice_or_leaked() -> Evidence:
+    def claim(given: Given) -> Outputs:
         fates = _fates(given, given.position)
         return {HOLDS: _is_accounted_for(given, given.position, fates), **dict(zip(FATES, fates, strict=True))}
 
     return prove(SPAN, _is_in_a_span, claim, EVERY_SPAN)
 
 
-def sglang_insert_splits_any_span_as_the_spec_does(rows: Sequence[Row]) -> Evidence:
-    insert = Lifted(*rows[0].seen["lifted"])
+def sglang_insert_splits_any_span_as_the_spec_does(code: Code) -> Evidence:
+    def claim(given: Given) -> Outputs:
+        expected, seen = _fates(given, given.position), [getattr(given, name) for name in _OUTPUTS]
+        shown = {f"{name} by the spec": fate for name, fate in zip(FATES, expected, strict=True)}
+        same = every(*(mine == theirs for mine, theirs in zip(expected, seen, strict=True)))
+        return {HOLDS: same, **shown, **dict(zip(FATES, seen, strict=True))}
 
-    def claim(given: Any) -> dict[str, Any]:
-        expected = dict(zip(FATES, _fates(given, given.position), strict=True))
-        shown = {f"{name} by the spec": fate for name, fate in expected.items()} | {n: insert(n) for n in FATES}
-        return {HOLDS: every(*(insert(name) == fate for name, fate in expected.items())), **shown}
-
-    return prove(SPAN, _is_in_a_span, claim, EVERY_SPAN, insert)
+    return prove_of(code, claim, f"{EVERY_SPAN}, over one node on the device, at page size 1 and window 4")
 
 
 def cores_split_small_spans_as_the_spec_does(rows: Sequence[Row]) -> Evidence:
     def judge(row: Row) -> Iterator[Counterexample]:
-        given = SimpleNamespace(**row.inputs)
+        given = Given(**row.inputs)
         for position, fates in enumerate(row.seen["fates"], given.start):
             if tuple(fates) != (expected := _fates(given, position)):
                 lines = [f"{n}    spec: {e}    SGLang: {f}" for n, e, f in zip(FATES, expected, fates, strict=True)]
-                kind: Any = "spec" if _is_accounted_for(given, position, fates) else "contract"
+                kind: Kind = "spec" if _is_accounted_for(given, position, fates) else "contract"
                 yield Counterexample(row.inputs | {"position": position}, "fate", tuple(lines), kind)
 
     return enumerated(rows, judge)
 
 
-def _small_spans(scope: Scope) -> Iterator[dict[str, Any]]:
+def _small_spans(scope: Scope) -> Iterator[Inputs]:
     """A span of three pages has room for every order of its ends, the floor and prev_prefix_len."""
     spans = [(1, 0, 3), (2, 1, 4)] + [(1, 2, 5), (2, 0, 1), (4, 1, 3)] * scope.thorough
     for core, (page, start, end), tombstone in itertools.product(scope.cores, spans, BOOLEAN):
@@ -106,7 +105,8 @@ def studies(scope: Scope) -> Iterator[Study]:
     yield Study("span", [four_parts_partition_the_span, no_swa_slot_is_freed_twice_or_leaked], list_values)
     if "python" in scope.cores:
         lifted = [sglang_insert_splits_any_span_as_the_spec_does]
-        yield Study("span", lifted, list_values, "inserts:lift_insert", [{"variables": SPAN}])
-    bounds = "every floor and prev_prefix_len on spans of up to 3 pages, on each core"
+        probe = "inserts:fate_of_position"
+        yield LiftedStudy("span", lifted, list_values, probe, variables=SPAN, outputs=_OUTPUTS, assume=_is_in_a_span)
+    bounds = "one node of up to 3 pages, with every page-aligned floor and prev_prefix_len up to its end, on each core"
     spans = list(_small_spans(scope))
     yield Study("span", [cores_split_small_spans_as_the_spec_does], list_values, "inserts:overlap", spans, bounds)

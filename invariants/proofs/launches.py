@@ -2,15 +2,16 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 from radixspec.models.launch import write_policy as spec
 from radixspec.models.launch.write_policy import Launch, refusal, resolve
 
 from .evidence import Counterexample, Evidence, Inputs, Row, Scope, Study, differences, enumerated
-from .solver import HOLDS, prove
-from .symbols import BOOLEAN, Variables, among, every, formula, implies
+from .lifting import formula
+from .samples import combinations
+from .solver import HOLDS, Given, prove
+from .symbols import BOOLEAN, Outputs, Value, Variables, among, every, implies
 
 CHOICES = {
     "policy": spec.POLICIES,
@@ -21,7 +22,7 @@ CHOICES = {
     "role": spec.ROLES,
 }
 LAUNCH: Variables = dict.fromkeys(Launch._fields, BOOLEAN) | CHOICES
-EVERY_LAUNCH = "every combination of the flags"
+EVERY_LAUNCH = "every combination of the flags that the model has"
 FLAGS = {
     "hicache": "--enable-hierarchical-cache",
     "policy": "--hicache-write-policy",
@@ -55,11 +56,11 @@ _RARE_SERVERS = (
 )
 
 
-def _launch(given: Any, prefix: str = "") -> Launch:
+def _launch(given: Given, prefix: str = "") -> Launch:
     return Launch(*(getattr(given, prefix + name) for name in Launch._fields))
 
 
-def _same(launch: Launch, other: Launch) -> Any:
+def _same(launch: Launch, other: Launch) -> Value:
     return every(*(mine == theirs for mine, theirs in zip(launch, other, strict=True)))
 
 
@@ -67,12 +68,12 @@ def _resolved(launch: Launch) -> Launch:
     return Launch(*formula(lambda: resolve(launch)))
 
 
-def _always(_: Any) -> bool:
+def _always(_: Given) -> bool:
     return True
 
 
-def resolution_is_total(_: Sequence[Row]) -> Evidence:
-    def claim(given: Any) -> dict[str, Any]:
+def resolution_is_total() -> Evidence:
+    def claim(given: Given) -> Outputs:
         resolved = _resolved(_launch(given))
         legal = every(*(among(getattr(resolved, name), values) for name, values in CHOICES.items()))
         return {HOLDS: legal & (resolved.mode != "unset"), "mode": resolved.mode}
@@ -80,42 +81,45 @@ def resolution_is_total(_: Sequence[Row]) -> Evidence:
     return prove(LAUNCH, _always, claim, EVERY_LAUNCH)
 
 
-def resolution_is_idempotent(_: Sequence[Row]) -> Evidence:
-    def assume(given: Any) -> Any:
+def resolution_is_idempotent() -> Evidence:
+    def assume(given: Given) -> Value:
         return _same(_resolved(_launch(given)), _launch(given, "once_"))
 
-    def claim(given: Any) -> dict[str, Any]:
+    def claim(given: Given) -> Outputs:
         once = _launch(given, "once_")
         return {HOLDS: formula(lambda: bool(refusal(once))) | _same(once, _resolved(once))}
 
     return prove({**LAUNCH, **{f"once_{name}": LAUNCH[name] for name in LAUNCH}}, assume, claim, EVERY_LAUNCH)
 
 
-def _stages_without_write_back(resolved: Any) -> Any:
+def _stages_without_write_back(resolved: Launch) -> Value:
     return implies(resolved.hicache & (resolved.mode == "buffer_only"), resolved.policy != "write_back")
 
 
-def _keeps_its_policy(given: Any, resolved: Any) -> Any:
+def _keeps_its_policy(given: Launch, resolved: Launch) -> Value:
     staged_write_back = every(resolved.mode == "buffer_only", given.policy == "write_back")
     return (resolved.policy == given.policy) | (staged_write_back & (resolved.policy == "write_through"))
 
 
-def buffer_only_never_runs_write_back(_: Sequence[Row]) -> Evidence:
+def buffer_only_never_runs_write_back() -> Evidence:
     return prove(
         LAUNCH, _always, lambda given: {HOLDS: _stages_without_write_back(_resolved(_launch(given)))}, EVERY_LAUNCH
     )
 
 
-def no_other_policy_is_rewritten(_: Sequence[Row]) -> Evidence:
+def no_other_policy_is_rewritten() -> Evidence:
     return prove(
-        LAUNCH, _always, lambda given: {HOLDS: _keeps_its_policy(given, _resolved(_launch(given)))}, EVERY_LAUNCH
+        LAUNCH,
+        _always,
+        lambda given: {HOLDS: _keeps_its_policy(_launch(given), _resolved(_launch(given)))},
+        EVERY_LAUNCH,
     )
 
 
-def later_rules_read_the_resolved_policy(_: Sequence[Row]) -> Evidence:
+def later_rules_read_the_resolved_policy() -> Evidence:
     """Asking for the resolved policy outright changes nothing."""
 
-    def claim(given: Any) -> dict[str, Any]:
+    def claim(given: Given) -> Outputs:
         resolved = _resolved(_launch(given))
         outright = _resolved(_launch(given)._replace(policy=resolved.policy))
         return {HOLDS: _same(resolved, outright)}
@@ -123,7 +127,7 @@ def later_rules_read_the_resolved_policy(_: Sequence[Row]) -> Evidence:
     return prove(LAUNCH, _always, claim, EVERY_LAUNCH)
 
 
-def _judge_policies(rows: Sequence[Row], holds: Any) -> Evidence:
+def _judge_policies(rows: Sequence[Row], holds: Callable[[Launch, Launch], bool]) -> Evidence:
     def judge(row: Row) -> Iterator[Counterexample]:
         given = Launch(**row.inputs)
         resolved = given._replace(**{name: row.seen[name] for name in _RESOLVED})
@@ -157,11 +161,15 @@ def sglang_resolves_launches_as_the_spec_does(rows: Sequence[Row]) -> Evidence:
     def judge(row: Row) -> list[Counterexample]:
         resolved = resolve(Launch(**row.inputs))
         reason = refusal(resolved)
-        if row.seen["starts"] and not reason:
-            return differences(row, {name: getattr(resolved, name) for name in _RESOLVED})
-        if row.seen["starts"]:
-            return [Counterexample(row.inputs, f"starts although {reason}", (f"it starts, although {reason}",), "spec")]
-        return [] if reason else [Counterexample(row.inputs, "refused", (f"refused: {row.seen['refusal']}",), "spec")]
+        if not row.seen["starts"]:
+            refused = Counterexample(row.inputs, "refused", (f"refused: {row.seen['refusal']}",), "spec")
+            return [] if reason else [refused]
+        found = differences(row, {name: getattr(resolved, name) for name in _RESOLVED})
+        if reason:
+            found.append(
+                Counterexample(row.inputs, f"starts although {reason}", (f"it starts, although {reason}",), "spec")
+            )
+        return found
 
     return enumerated(rows, judge)
 
@@ -170,9 +178,10 @@ def conflict_names_only_flags_that_were_given(rows: Sequence[Row]) -> Evidence:
     def judge(row: Row) -> Iterator[Counterexample]:
         message = row.seen["refusal"]
         if "mutually exclusive" in message:
-            for flag in re.findall(r"\b(?:enable|disable)(?:-[a-z]+)+", message):
+            flags = sorted(set(re.findall(r"\b(?:enable|disable)(?:-[a-z]+)+", message)))
+            for flag in flags:
                 if flag not in describe(row.inputs):
-                    yield Counterexample(row.inputs, flag, (f"refused: {message}",))
+                    yield Counterexample(row.inputs | {"blames": " and ".join(flags)}, flag, (f"refused: {message}",))
 
     return enumerated((row for row in rows if not row.seen["starts"]), judge)
 
@@ -181,7 +190,7 @@ def spec_has_every_choice_that_sglang_offers(rows: Sequence[Row]) -> Evidence:
     def judge(row: Row) -> Iterator[Counterexample]:
         for name, values in CHOICES.items():
             for value in sorted(set(row.seen[name]) - set(values)):
-                yield Counterexample({name: value}, name, ("Add it to models/write_policy.py.",), "spec")
+                yield Counterexample({name: value}, name, ("Add it to models/launch/write_policy.py.",), "spec")
 
     return enumerated(rows, judge)
 
@@ -199,28 +208,24 @@ def _launches(scope: Scope) -> Iterator[Launch]:
     modes = [{"mode": mode} for mode in spec.MODES] + [{"integrated_gpu": True}]
     policies = [mode | {"policy": policy} for mode in modes for policy in spec.POLICIES]
     layout_classes = spec.HOST_LAYOUTS[: 1 - len(spec.SPECIAL_HOST_LAYOUTS)]
-    transfers = _combinations(
+    transfers = combinations(
         storage=("file", "mooncake", "none"), host_layout=layout_classes, io_backend=spec.IO_BACKENDS
     )
     if scope.thorough:
-        members = _combinations(
+        members = combinations(
             storage=spec.STORAGE_BACKENDS, host_layout=spec.HOST_LAYOUTS, io_backend=spec.IO_BACKENDS
         )
         yield from _crossed(_SERVERS, policies, transfers)
-        yield from _crossed(_RARE_SERVERS, policies, _combinations(storage=("file", "mooncake", "none")))
+        yield from _crossed(_RARE_SERVERS, policies, combinations(storage=("file", "mooncake", "none")))
         yield from _crossed(_RARE_SERVERS, [{}], transfers)
         yield from _crossed(_SERVERS[:1], [{}], members)
-        yield from _crossed(_SERVERS[:1], policies, _combinations(storage=spec.STORAGE_BACKENDS))
+        yield from _crossed(_SERVERS[:1], policies, combinations(storage=spec.STORAGE_BACKENDS))
         return
-    yield from _crossed(_SERVERS[:2], policies, _combinations(storage=("file", "none")))
-    yield from _crossed(_SERVERS[2:], [{"policy": "write_back"}], _combinations(storage=("file",), mode=spec.MODES[1:]))
+    yield from _crossed(_SERVERS[:2], policies, combinations(storage=("file", "none")))
+    yield from _crossed(_SERVERS[2:], [{"policy": "write_back"}], combinations(storage=("file",), mode=spec.MODES[1:]))
     # Each layout and backend once, while the policies go round.
     for transfer, policy in zip(transfers[: 2 * len(transfers) // 3], itertools.cycle(policies[::-1][:-1])):
         yield Launch(**transfer, **policy)
-
-
-def _combinations(**choices: Sequence[str]) -> list[Inputs]:
-    return [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
 
 
 def _crossed(servers: Sequence[Launch], policies: Sequence[Inputs], transfers: Sequence[Inputs]) -> Iterator[Launch]:
@@ -252,7 +257,8 @@ def studies(scope: Scope) -> Iterator[Study]:
         conflict_names_only_flags_that_were_given,
     ]
     launches = [launch._asdict() for launch in dict.fromkeys(_launches(scope))]
-    bounds = "every class of launch" if scope.thorough else "every policy with every mode, and a share of the rest"
+    rest = "every class of layout and backend" if scope.thorough else "a share of the layouts and backends"
+    bounds = f"every policy with every mode, and {rest}, for one small model"
     yield Study("launch", of_pipeline, describe, "launches:resolve", launches, bounds, True)
     if scope.thorough:
         yield Study(
@@ -266,6 +272,6 @@ def studies(scope: Scope) -> Iterator[Study]:
     if "storage" in scope.tiers:
         attached = [attaching_storage_never_starts_write_back_under_buffer_only]
         attaches = [
-            inputs | {"core": scope.cores[0]} for inputs in _combinations(mode=spec.MODES[1:], policy=spec.POLICIES)
+            inputs | {"core": scope.cores[0]} for inputs in combinations(mode=spec.MODES[1:], policy=spec.POLICIES)
         ]
         yield Study("attach", attached, describe, "launches:attach", attaches, "every policy with every mode")

@@ -2,17 +2,16 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from radixspec.models.launch.layer_maps import Layers, deepseek_v4_pools, is_transfer, routes, take_place, transfer_id
 
-from .evidence import Counterexample, Evidence, Inputs, Row, Scope, Study, enumerated, list_values
-from .solver import HOLDS, prove
-from .symbols import BOOLEAN, every, implies
+from .evidence import Counterexample, Evidence, Inputs, Row, Scope, Study, digest, enumerated, list_values
+from .solver import HOLDS, Given, prove
+from .symbols import BOOLEAN, Outputs, Value, every, implies
 
 _RATIOS = (0, 0, 4, 128, 4, 128, 4, 128)
 # A model with both SWA and Mamba has a state in every layer, beside its attention.
-MODELS: dict[str, Sequence[Any]] = {
+MODELS: dict[str, Sequence[Value]] = {
     "DeepSeek-V4": _RATIOS,
     "DeepSeek-V4 ring": _RATIOS,
     "SWA": ("swa", "swa", "full", "swa", "full", "full", "swa", "full"),
@@ -23,8 +22,8 @@ _GATE_STAGES = ((0, 4), (1, 5), (4, 8))
 _MOST_ROUTES_SHOWN = 3
 
 
-def transfer_ids_and_stage_layers_correspond_one_to_one(_: Sequence[Row]) -> Evidence:
-    def claim(given: Any) -> dict[str, Any]:
+def transfer_ids_and_stage_layers_correspond_one_to_one() -> Evidence:
+    def claim(given: Given) -> Outputs:
         start, end = given.start, given.end
         transfer = transfer_id(given.layer, start)
         in_stage = (start <= given.layer) & (given.layer < end)
@@ -37,13 +36,13 @@ def transfer_ids_and_stage_layers_correspond_one_to_one(_: Sequence[Row]) -> Evi
     return prove(variables, lambda given: (given.start >= 0) & (given.start < given.end), claim, "every stage")
 
 
-def each_layer_has_a_place_of_its_own_in_its_pool(_: Sequence[Row]) -> Evidence:
+def each_layer_has_a_place_of_its_own_in_its_pool() -> Evidence:
     """By induction over a stage's layers: the places given out are exactly those below `taken`."""
 
-    def assume(given: Any) -> Any:
+    def assume(given: Given) -> Value:
         return every(given.taken >= 0, given.place >= 0, given.place_is_given == (given.place < given.taken))
 
-    def claim(given: Any) -> dict[str, Any]:
+    def claim(given: Given) -> Outputs:
         place, taken = take_place(given.taken, given.holds_layer)
         fresh = implies(place == given.place, given.place_is_given == 0)
         packed = (given.place_is_given | (place == given.place)) == (given.place < taken)
@@ -53,13 +52,13 @@ def each_layer_has_a_place_of_its_own_in_its_pool(_: Sequence[Row]) -> Evidence:
     return prove(variables, assume, claim, "every mix and number of layers")
 
 
-def _pools(model: str, layers: Sequence[Any]) -> Layers:
+def _pools(model: str, layers: Sequence[Value]) -> Layers:
     if model.startswith("DeepSeek-V4"):
         return [deepseek_v4_pools(ratio, ring=model.endswith("ring")) for ratio in layers]
     return [layer.split("+") for layer in layers]
 
 
-def _expected(inputs: Inputs) -> set[tuple[Any, ...]]:
+def _expected(inputs: Inputs) -> set[tuple[Value, ...]]:
     return set(routes(_pools(inputs["model"], inputs["layers"]), inputs["start"], inputs["end"]))
 
 
@@ -69,10 +68,12 @@ def sglang_transfers_each_layer_of_a_stage_to_its_own_pool(rows: Sequence[Row]) 
         lines = [f"missing: {_tell(route)}" for route in sorted(expected - seen)[:_MOST_ROUTES_SHOWN]]
         lines += [f"instead: {_tell(route)}" for route in sorted(seen - expected)[:_MOST_ROUTES_SHOWN]]
         if lines:
-            yield Counterexample(row.inputs, "routes", tuple(lines))
-        elif row.seen["garbled"]:
-            yield Counterexample(row.inputs, "content", tuple(row.seen["garbled"][:_MOST_ROUTES_SHOWN]))
-        elif (count := row.seen["transfers"]) != (layers := row.inputs["end"] - row.inputs["start"]):
+            yield Counterexample(row.inputs, "routes", tuple(lines), code=digest([row.inputs, sorted(seen)]))
+        if garbled := row.seen["garbled"]:
+            yield Counterexample(
+                row.inputs, "content", tuple(garbled[:_MOST_ROUTES_SHOWN]), code=digest([row.inputs, garbled])
+            )
+        if (count := row.seen["transfers"]) != (layers := row.inputs["end"] - row.inputs["start"]):
             yield Counterexample(row.inputs, "count", (f"the stage has {layers} layers and {count} transfers",))
 
     return enumerated(rows, judge)
@@ -89,7 +90,7 @@ def sglang_layer_waits_for_its_own_transfer(rows: Sequence[Row]) -> Evidence:
     return enumerated(rows, judge)
 
 
-def _tell(route: tuple[Any, ...]) -> str:
+def _tell(route: tuple[Value, ...]) -> str:
     transfer, pool, place, layer = route
     return f"transfer {transfer} fills layer {layer}, at place {place} of the {pool} pool"
 

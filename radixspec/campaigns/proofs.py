@@ -5,19 +5,17 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from radixspec.differential.errors import CannotCheck
 from radixspec.differential.formats.case import Case
+from radixspec.differential.formats.known import KnownRefutation
 from radixspec.differential.generate import witnesses
 from radixspec.differential.generate.generator import generate
 from radixspec.differential.runner.messages import Invoke, Refused, Returned
 from radixspec.differential.runner.target import Runner
 from radixspec.invariants.proofs import gates, insert_split, launches, stages, validators
-from radixspec.invariants.proofs.evidence import Counterexample, Evidence, Inputs, Row, Scope, Study, breakage
-from radixspec.invariants.proofs.symbols import Unliftable
+from radixspec.invariants.proofs.evidence import Counterexample, Evidence, Inputs, Results, Row, Scope, Study
 from radixspec.reports.report import Settled
 
 from .baseline import INHERITED
@@ -44,7 +42,6 @@ TOPICS = (
     Topic(launches.studies),
     Topic(stages.studies),
 )
-Results = list[tuple[str, Evidence]]
 
 
 class Proofs:
@@ -54,7 +51,10 @@ class Proofs:
         self.scope = scope
         self.studies = [(topic, list(topic.studies(scope))) for topic in topics]
         of_spec = [study for _, studies in self.studies for study in studies if not study.probe]
-        self.of_spec = zip(of_spec, _in_background(partial(_judge, rows=[]), of_spec), strict=True)
+        thread = ThreadPoolExecutor(1)
+        self.of_spec = zip(of_spec, thread.map(lambda study: study.settle(lambda *_: []), of_spec), strict=True)
+        thread.shutdown(wait=False)
+        self.of_base: dict[Study, Results] = {}
 
     def settle(self, campaign: Campaign, stop: Callable[[], bool]) -> None:
         self.campaign, self.report = campaign, campaign.report
@@ -62,61 +62,90 @@ class Proofs:
         self.known = target.setup.known.obligations
         if target.about.predates_spec:
             self.studies = [(topic, [it for it in studies if it.suits_older]) for topic, studies in self.studies]
-        of_sglang = [study for _, studies in self.studies for study in studies if study.probe]
-        observed = _observe(target, of_sglang)
+        # The plain runs of all studies at once, to keep every worker busy.
+        plain = [study for _, studies in self.studies for study in studies if study.inputs]
+        rows = dict(zip(plain, _observe(target, [(study.probe, study.inputs) for study in plain]), strict=True))
         results = dict(self.of_spec)  # before the rest, since z3 is for one thread at a time
-        results |= {study: _judged(target, study, rows) for study, rows in zip(of_sglang, observed, strict=True)}
         for topic, studies in self.studies:
-            refuted, undecided = [], []
+            refuted = []
             for study in studies:
-                for name, evidence in results[study]:
+                for name, evidence in (results.get(study) or _judged(target, study, rows.get(study))).items():
                     refuted += self._record(study, name, evidence)
-                    undecided += [f"{name} is undecided: {evidence.undecided}."] * bool(evidence.undecided)
             if refuted:
                 self._report(topic, refuted)
-            else:
-                self.report.errors += undecided
             if stop():
                 return
-        if self.scope.thorough and not (self.report.failures or target.about.predates_spec):
+        if self.scope.thorough and not (self.report.failures or self.report.errors or target.about.predates_spec):
             seen = {finding.id for finding in self.report.findings}
             settled = {obligation.name for obligation in self.report.obligations}
             self.report.stale_known_findings += [
                 entry.id for entry in self.known if entry.check in settled and entry.id not in seen
             ]
 
-    def _inherited(self, study: Study, name: str) -> list[Counterexample]:
-        if not (self.campaign.base and study.probe):
-            return []
-        base = self.campaign.base.target
-        if base.about.predates_spec and not study.suits_older:
-            return []
-        return list(dict(_judged(base, study, *_observe(base, [study])))[name].counterexamples)
+    def _entry(self, name: str, found: Counterexample) -> KnownRefutation | None:
+        return next((entry for entry in self.known if entry.covers(name, found)), None)
 
-    def _record(self, study: Study, name: str, evidence: Evidence) -> list[Refuted]:
-        """Known counterexamples go straight into the report. The new ones are returned."""
+    def _beyond_the_known(self, name: str, evidence: Evidence) -> Evidence:
+        """z3 gives one counterexample of many, so it is asked again outside each entry that covered one."""
+        found, latest = list(evidence.counterexamples), evidence
+        excluded: list[KnownRefutation] = []
+        while evidence.outside:
+            entries = (self._entry(name, each) for each in latest.counterexamples)
+            if not (more := [entry for entry in entries if entry and entry not in excluded]):
+                break
+            excluded += more
+            latest = evidence.outside([(entry.field, entry.inputs) for entry in excluded])
+            found += [each for each in latest.counterexamples if each not in found]
+        return evidence._replace(counterexamples=found, undecided=latest.undecided)
+
+    def _in_base(self, study: Study, name: str) -> Evidence | None:
+        """None if there is no base, or if it cannot be put to this obligation."""
+        if not (self.campaign.base and study.probe):
+            return None
+        base = self.campaign.base.target
+        if study not in self.of_base:
+            self.of_base[study] = _judged(base, study) if study.suits_older or not base.about.predates_spec else {}
+        evidence = self.of_base[study].get(name)
+        return evidence and self._beyond_the_known(name, evidence)
+
+    def _grouped(self, study: Study, name: str, evidence: Evidence) -> dict[str | None, list[Counterexample]]:
+        """By the id of the entry that covers them, INHERITED, or None for the new ones."""
+        base = self._in_base(study, name) if evidence.counterexamples else None
+        theirs = base.counterexamples if base else []
+        inherited = {found.behaviour for found in theirs}
+        # z3's choice of inputs says nothing, but a real run on the same inputs does.
+        is_chosen = base is not None and "proved" in (base.strength, evidence.strength)
+        failing = [found.given for found in theirs]
         groups: dict[str | None, list[Counterexample]] = {}
         for found in evidence.counterexamples:
-            entry = next((entry for entry in self.known if entry.covers(name, found)), None)
+            entry = self._entry(name, found)
+            if entry and base and not base.undecided:
+                shown = any(entry.covers(name, each) for each in theirs) if is_chosen else found.given in failing
+                entry = entry if shown else None
             entry = entry or self.campaign.acceptance.entry_for(name, found)
             if not entry and self.campaign.acceptance.awaits_renewal(name, found):
                 self.report.add_error(self.campaign.acceptance.renewal)
                 continue
-            groups.setdefault(entry.id if entry else None, []).append(found)
-        if None in groups:
-            inherited = {repr(found[:2]) for found in self._inherited(study, name)}
-            for found in groups.pop(None):
-                groups.setdefault(INHERITED if repr(found[:2]) in inherited else None, []).append(found)
+            key = entry.id if entry else INHERITED if found.behaviour in inherited else None
+            groups.setdefault(key, []).append(found)
+        return groups
+
+    def _record(self, study: Study, name: str, evidence: Evidence) -> list[Refuted]:
+        """Known counterexamples go straight into the report. The new ones are returned."""
+        evidence = self._beyond_the_known(name, evidence)
         refuted = {
-            key: Refuted(name, f"{study.subject} {study.describe(found[0].inputs)}".strip(), found)
-            for key, found in groups.items()
+            key: Refuted(name, f"{study.subject} {study.describe(found[0].given)}".strip(), found)
+            for key, found in self._grouped(study, name, evidence).items()
         }
         cases = {entry.id: entry.case for entry in self.known}
         for key in filter(None, refuted):
             self.report.findings.append(refutation([refuted[key]], key, cases.get(key)))
-        status = (
-            "failed" if None in refuted else "undecided" if evidence.undecided else "known" if refuted else "proved"
-        )
+        status: str = "known" if refuted else evidence.strength
+        if None in refuted:
+            status = "failed"
+        elif evidence.undecided:
+            status = "undecided"
+            self.report.add_error(f"{name} is undecided: {evidence.undecided}.")
         bounds = ": ".join(filter(None, [study.bounds, evidence.bounds]))
         self.report.obligations.append(Settled(name, status, evidence.method, bounds))
         return [refuted[None]] if None in refuted else []
@@ -136,50 +165,29 @@ class Proofs:
             yield from (generate(seed, self.scope.tiers) for seed in range(GENERATED_WITNESSES))
 
 
-def _observe(target: Runner, studies: Sequence[Study]) -> list[list[Row]]:
-    """Each study's rows, without those for which an older SGLang lacks a feature."""
+def _observe(target: Runner, runs: Sequence[tuple[str, Sequence[Inputs]]]) -> list[list[Row]]:
+    """For each probe, a row for each of its inputs."""
     shares = [
-        (index, study.inputs[at : at + INPUTS_PER_TASK])
-        for index, study in enumerate(studies)
-        for at in range(0, len(study.inputs), INPUTS_PER_TASK)
+        (index, probe, inputs[at : at + INPUTS_PER_TASK])
+        for index, (probe, inputs) in enumerate(runs)
+        for at in range(0, len(inputs), INPUTS_PER_TASK)
     ]
-    tasks = [Invoke("probes.apart:run", {"probe": studies[index].probe, "inputs": share}) for index, share in shares]
-    rows: list[list[Row]] = [[] for _ in studies]
-    for (index, share), (_, reply) in zip(shares, target.perform_all(tasks), strict=True):
+    tasks = [Invoke("probes.apart:run", {"probe": probe, "inputs": share}) for _, probe, share in shares]
+    rows: list[list[Row]] = [[] for _ in runs]
+    for (index, _, share), (_, reply) in zip(shares, target.perform_all(tasks), strict=True):
         if isinstance(reply, Refused):
             raise CannotCheck(reply.reason)
         assert isinstance(reply, Returned)
-        rows[index] += [row for row in map(Row, share, reply.value) if "lacks" not in row.seen]
+        rows[index] += itertools.starmap(Row, zip(share, reply.value, strict=True))
     return rows
 
 
-def _judged(target: Runner, study: Study, rows: list[Row]) -> Results:
-    try:
-        results = _judge(study, rows)
-    except Unliftable as reason:
-        listed = replace(study, inputs=[inputs | {"unliftable": str(reason)} for inputs in study.inputs])
-        results = _judge(study, *_observe(target, [listed]))
+def _judged(target: Runner, study: Study, rows: list[Row] | None = None) -> Results:
+    results = study.settle(lambda probe, inputs: rows or _observe(target, [(probe, inputs)])[0])
     if not target.about.predates_spec:
         return results
-    return [
-        (name, it._replace(counterexamples=[found for found in it.counterexamples if found.kind != "spec"]))
-        for name, it in results
-        if not name.endswith("as_the_spec_does") or any(found.kind != "spec" for found in it.counterexamples)
-    ]
-
-
-def _in_background(function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
-    thread = ThreadPoolExecutor(1)
-    results = thread.map(function, items)
-    thread.shutdown(wait=False)
-    return results
-
-
-def _judge(study: Study, rows: Sequence[Row]) -> Results:
-    """Where SGLang raised, hung or crashed, that counts against the study's first obligation."""
-    whole = [row for row in rows if "broke" not in row.seen]
-    broken = [found for row in rows for found in breakage(row)]
-    nothing = Evidence("not run", "", undecided="SGLang's code failed on every input")
-    results = [(each.__name__, nothing if broken and not whole else each(whole)) for each in study.obligations]
-    name, first = results[0]
-    return [(name, first._replace(counterexamples=[*first.counterexamples, *broken])), *results[1:]]
+    contracts = {
+        name: each._replace(counterexamples=[found for found in each.counterexamples if found.kind != "spec"])
+        for name, each in results.items()
+    }
+    return {name: it for name, it in contracts.items() if it.counterexamples or not name.endswith("as_the_spec_does")}

@@ -56,6 +56,7 @@ class Stack:
     cache: Any
     kinds: dict[str, Any]  # by component: its ComponentType
     sub_pools: dict[str, str]  # by window: SGLang's name for it
+    params: CacheInitParams = None
 
     def band(self, component: str) -> Any:
         """The component's own allocator in a unified pool."""
@@ -143,7 +144,7 @@ def build(config: Config, core: str, device: str, server_args: Any, storage: Pat
         name: cache.window_slot_of(sub_pools[name]) if config.unified and name in sub_pools else TYPES[name]
         for name in config.settings().components
     }
-    stack = Stack(config, device, rows, pool, allocator, cache, kinds, sub_pools)
+    stack = Stack(config, device, rows, pool, allocator, cache, kinds, sub_pools, params)
     if config.write_policy:
         with envs.SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR.override(str(storage)):
             stack.cache.init_hicache(server_args, params)

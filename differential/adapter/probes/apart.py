@@ -6,18 +6,20 @@ import multiprocessing
 import signal
 import tempfile
 import traceback
+from collections.abc import Callable
 from contextlib import ExitStack
 from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
 
-from radixspec.differential.adapter.exceptions import as_violation
-from radixspec.differential.errors import CannotCheck, NotOffered
+from radixspec.differential.adapter.exceptions import as_violation, swallowed
+from radixspec.differential.errors import CannotCheck, NotOffered, cause_of_death
 from radixspec.differential.formats.repository import OVERRIDE
+from radixspec.invariants.proofs.evidence import Inputs
 
 CPU_SECONDS = 5.0  # without progress; one input takes milliseconds
+MOST_DEATHS = 2
 BLOCKED_FACTOR = 10  # of the CPU limit, for code that waits and uses no CPU
 _ALARMS = {signal.SIGPROF: (signal.ITIMER_PROF, 1), signal.SIGALRM: (signal.ITIMER_REAL, BLOCKED_FACTOR)}
 # What a probe enters here lasts as long as its process.
@@ -34,8 +36,22 @@ def new_folder() -> Path:
     return Path(tempfile.mkdtemp(prefix="radixspec-"))
 
 
-def run(probe: str, inputs: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """What the probe saw for each input. A failure is `{"broke": [field, *lines]}`; a death ends the list."""
+def probe_named(probe: str) -> Callable[..., Inputs]:
+    module, name = probe.split(":")
+    function: Callable[..., Inputs] = getattr(import_module(f"{__package__}.{module}"), name)
+    return function
+
+
+def run(probe: str, inputs: list[Inputs]) -> list[Inputs]:
+    """What the probe saw for each input. A failure is `{"broke": [field, *lines]}`; after too many deaths, "lost"."""
+    seen: list[Inputs] = []
+    for _ in range(MOST_DEATHS):
+        if len(seen) < len(inputs):
+            seen += _until_death(probe, inputs[len(seen) :])
+    return seen + [{"lost": True}] * (len(inputs) - len(seen))
+
+
+def _until_death(probe: str, inputs: list[Inputs]) -> list[Inputs]:
     context = multiprocessing.get_context("fork")
     ours, theirs = context.Pipe(duplex=False)
     child = context.Process(target=_serve, args=(probe, inputs, theirs))
@@ -51,9 +67,10 @@ def run(probe: str, inputs: list[dict[str, Any]]) -> list[dict[str, Any]]:
     except EOFError:
         child.join()
         code = child.exitcode or 0
-        cause = signal.Signals(-code).name if code < 0 else f"exit status {code}"
-        hang = ["hang", "a legal call does not return"]
-        seen.append({"broke": hang if -code in _ALARMS else ["crash", f"a legal call kills the process with {cause}"]})
+        if -code in _ALARMS:
+            seen.append({"broke": ["hang", "a legal call does not return"]})
+        else:
+            seen.append({"broke": ["crash", f"a legal call kills the process with {cause_of_death(code)}"]})
     finally:
         child.kill()
         child.join()
@@ -61,30 +78,33 @@ def run(probe: str, inputs: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return seen
 
 
-def _serve(probe: str, inputs: list[dict[str, Any]], answers: Connection) -> None:
+def _serve(probe: str, inputs: list[Inputs], answers: Connection) -> None:
     for alarm in _ALARMS:
         signal.signal(alarm, signal.SIG_DFL)
-    module, name = probe.split(":")
     try:
         for given in inputs:
             try:
-                function = getattr(import_module(f"{__package__}.{module}"), name)
+                function = probe_named(probe)
                 made_progress()
-                answers.send(function(**given))
+                swallowed.errors.clear()
+                seen = function(**given)
+                swallowed.raise_first()
+                answers.send(seen)
             except NotOffered as feature:
                 answers.send({"lacks": str(feature)})
             except Exception as error:
-                answers.send({"broke": _blame(error)})
+                answers.send(_blame(error))
     except CannotCheck as error:
         answers.send(error)
 
 
-def _blame(error: Exception) -> list[str]:
+def _blame(error: Exception) -> Inputs:
+    frames = traceback.extract_tb(error.__traceback__)
     if isinstance(error, AttributeError) and isinstance(error.obj, SimpleNamespace):
-        place = traceback.extract_tb(error.__traceback__)[-1]
         raise CannotCheck(
-            f"this SGLang reads `{error.name}` from a stand-in that lacks it, in {place.name}. "
+            f"this SGLang reads `{error.name}` from a stand-in that lacks it, in {frames[-1].name}. "
             f"Add it to the stand-in of differential/adapter/probes, from {OVERRIDE} in your repository."
         )
     violation = as_violation(error)
-    return [f"raises {type(error).__name__}", violation.summary, *violation.details]
+    cause = {"error": str(error).strip().partition("\n")[0], "raised_in": Path(frames[-1].filename).name}
+    return {"broke": [f"raises {type(error).__name__}", violation.summary, *violation.details], "cause": cause}

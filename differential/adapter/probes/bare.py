@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from sglang.srt.mem_cache.base_prefix_cache import InsertParams, MatchPrefixParams
 from sglang.srt.mem_cache.hicache_storage import PoolTransfer
+from sglang.srt.mem_cache.radix_cache import RadixKey
 
 from radixspec.differential.adapter.directed.build import TYPES, Stack, build, configured
 from radixspec.differential.adapter.record.memory import HOST_POOL_NAMES
@@ -20,6 +21,8 @@ from .apart import lasting
 
 # A node's length, and where its Full KV, its SWA and its state are: "d" on the device, "h" on the host.
 PathNode = tuple[int, str, str, str]
+Core: TypeAlias = Any  # SGLang's tree core, in Python or in Rust
+Action: TypeAlias = Any  # what a core asks of its controller
 
 
 @cache
@@ -37,12 +40,12 @@ def stack_for(
     return build(config, core, "cpu", lasting.enter_context(configured(config, "cpu")), None, None)
 
 
-def key_of_length(length: int) -> Any:
+def key_of_length(length: int) -> RadixKey:
     return radix_key([1] * length, (None, None))
 
 
-def insert(core: Any, params: Any) -> tuple[int, list[Any]]:
-    """The last node, and the actions that the core asks of its controller."""
+def insert(core: Core, params: InsertParams) -> tuple[int, list[Action]]:
+    """The last node, and the actions that the core asks for."""
     step = core.begin_insert(params)
     actions = list(step.actions)
     while step.result is None:
@@ -51,7 +54,9 @@ def insert(core: Any, params: Any) -> tuple[int, list[Any]]:
     return step.result.last_device_node, actions + list(core.end_insert())
 
 
-def grow(core: Any, key: Any, slots: Any, start: int, end: int, swa: bool = False, state: bool = False) -> int:
+def grow(
+    core: Core, key: RadixKey, slots: torch.Tensor, start: int, end: int, swa: bool = False, state: bool = False
+) -> int:
     """Put positions [start, end) of the key on the device, as one node."""
     params = InsertParams(key=key[:end], value=slots[:end], prev_prefix_len=start)
     params.mamba_value, params.allow_missing_mamba = torch.tensor([end]) if state else None, not state
@@ -62,7 +67,7 @@ def grow(core: Any, key: Any, slots: Any, start: int, end: int, swa: bool = Fals
     return node
 
 
-def plant(core: Any, nodes: Sequence[PathNode]) -> tuple[int, int]:
+def plant(core: Core, nodes: Sequence[PathNode]) -> tuple[int, int]:
     """Make the tree one path, and match it whole. Gives the hit on the device, and the hit on either tier."""
     core.reset()
     total = sum(length for length, *_ in nodes)
@@ -84,7 +89,7 @@ def plant(core: Any, nodes: Sequence[PathNode]) -> tuple[int, int]:
     return found.device_prefix_len, found.device_prefix_len + found.host_hit_length
 
 
-def _back_up(core: Any, node: int, full: Any, parts: dict[str, Any]) -> None:
+def _back_up(core: Core, node: int, full: torch.Tensor, parts: dict[str, torch.Tensor | None]) -> None:
     transfers = {
         TYPES[name]: [PoolTransfer(name=HOST_POOL_NAMES[name], host_indices=slots, nodes_to_load=[node])]
         for name, slots in parts.items()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import json
 from functools import cache
-from typing import Any
 
 from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.runtime_context import override_platform
@@ -13,6 +12,8 @@ from sglang.srt.server_args import ServerArgs
 
 from radixspec.differential.adapter.directed.build import build, configured
 from radixspec.differential.formats.config import Config
+from radixspec.invariants.proofs.evidence import Inputs
+from radixspec.invariants.proofs.symbols import Value
 from radixspec.models.launch.write_policy import Launch
 
 from .apart import new_folder
@@ -43,7 +44,7 @@ def _model_folder() -> str:
     return str(folder)
 
 
-def resolve(**fields: Any) -> dict[str, Any]:
+def resolve(**fields: Value) -> Inputs:
     launch = Launch(**fields)
     arguments = ServerArgs(
         model_path=_model_folder(),
@@ -64,14 +65,14 @@ def resolve(**fields: Any) -> dict[str, Any]:
     return seen | {"starts": True, "optimistic_prefill": resolved.optimistic_prefill_attempts > 0}
 
 
-def choices() -> dict[str, Any]:
+def choices() -> Inputs:
     parser = argparse.ArgumentParser()
     ServerArgs.add_cli_args(parser)
     offered = {action.dest: action.choices for action in parser._actions if action.choices}
     return {name: list(offered[argument]) for name, argument in _ARGUMENTS.items()}
 
 
-def attach(core: str, mode: str, policy: str) -> dict[str, Any]:
+def attach(core: str, mode: str, policy: str) -> Inputs:
     """A server that started with write_through is asked for `policy` at run time."""
     config = Config(write_policy="write_through", storage=True, buffer_only=mode == "buffer_only")
     with configured(config, "cpu") as server_args:

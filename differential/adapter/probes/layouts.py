@@ -7,7 +7,6 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
-from typing import Any
 from unittest.mock import patch
 
 from sglang.srt.mem_cache import kv_cache_builder
@@ -15,13 +14,13 @@ from sglang.srt.mem_cache.hicache_storage import PoolName
 from sglang.srt.runtime_context import get_context, get_parallel
 
 from radixspec.differential.adapter.directed.build import TYPES
-from radixspec.invariants.proofs.symbols import Outputs, Variables
-from radixspec.models.launch.layouts import Layout, is_coherent
+from radixspec.invariants.proofs.evidence import Inputs
+from radixspec.invariants.proofs.symbols import Value
+from radixspec.models.launch.layouts import Layout
 from radixspec.models.state import SWA
 
 from . import servers
 from .bare import plant
-from .spans import lift_core
 
 # Attributes that only tell which kind of pool this is, which the model knows.
 _KIND_OF_ALLOCATOR = ("swa_req_ring", "has_window_pool", "alloc_extend_swa_tail")
@@ -29,11 +28,11 @@ _KIND_OF_POOL = ("request_window", "needs_paged_swa_allocator", "swa_req_ring_si
 _DEEPSEEK_V4_PAGE = 256
 
 
-def _watched(real: Any, label: str, known: dict[str, Any], kinds: tuple[str, ...], unknown: set[str]) -> Any:
+def _watched(real: object, label: str, known: Inputs, kinds: tuple[str, ...], unknown: set[str]) -> object:
     """`real`, with the `known` attributes replaced. Reading one that the model lacks is noted in `unknown`."""
 
     class Watched:
-        def __getattribute__(self, name: str) -> Any:
+        def __getattribute__(self, name: str) -> object:
             if name in known:
                 return known[name]
             if name not in (*kinds, "__class__"):
@@ -44,21 +43,21 @@ def _watched(real: Any, label: str, known: dict[str, Any], kinds: tuple[str, ...
 
 
 @contextmanager
-def _settings_watched(given: Any, unknown: set[str]) -> Iterator[None]:
+def _settings_watched(given: Layout, unknown: set[str]) -> Iterator[None]:
     known = {
         "disaggregation_mode": given.role,
-        "disaggregation_decode_enable_radix_cache": bool(given.decode_radix),
-        "enable_hierarchical_cache": bool(given.hicache),
+        "disaggregation_decode_enable_radix_cache": given.decode_radix,
+        "enable_hierarchical_cache": given.hicache,
         "hicache_host_memory_mode": "buffer_only" if given.buffer_only else "cache",
         "page_size": given.page,
     }
     context, environment = type(get_context()), type(os.environ)
     bag, variable = context.config_bag, environment.__getitem__
 
-    def watched_bag(self: Any, name: str) -> Any:
+    def watched_bag(self: object, name: str) -> object:
         return _watched(bag(self, name), name, known, (), unknown)
 
-    def watched_variable(self: Any, name: str) -> Any:
+    def watched_variable(self: os._Environ[str], name: str) -> object:
         unknown.add(f"the environment variable {name}")
         return variable(self, name)
 
@@ -76,25 +75,18 @@ def _pools_of_kind(kind: Layout) -> servers.Pools:
         return servers.pools_of(kind)
 
 
-def lift_gate(variables: Variables, unliftable: str = "") -> dict[str, Any]:
-    gate = kv_cache_builder.swa_gates_tree_prefix_match
-    unknown = {f"the argument {name}" for name in list(inspect.signature(gate).parameters)[2:]}
-
-    def run(given: Any) -> Outputs:
-        if not is_coherent(given):
-            return {}
-        flags = {name: bool(getattr(given, name)) for name in ("ring", "request_window", "draft_swa", "deepseek_v4")}
-        pools = _pools_of_kind(Layout(**flags, page=_DEEPSEEK_V4_PAGE))  # type: ignore[arg-type]
-        page = {"page_size": given.page}
-        allocator = _watched(pools.allocator, "allocator", page, _KIND_OF_ALLOCATOR, unknown)
-        pool = _watched(pools.kv, "pool", page, _KIND_OF_POOL, unknown)
-        with _settings_watched(given, unknown):
-            return {"gated": bool(gate(allocator, pool))}
-
-    return lift_core(run, variables, unliftable) | {"unknown_inputs": sorted(unknown)}
+def gate(**fields: Value) -> Inputs:
+    given, its_gate = Layout(**fields), kv_cache_builder.swa_gates_tree_prefix_match
+    kind = Layout(False, given.ring, given.request_window, given.draft_swa, given.deepseek_v4, page=_DEEPSEEK_V4_PAGE)
+    pools, page = _pools_of_kind(kind), {"page_size": given.page}
+    unknown = {f"the argument {name}" for name in list(inspect.signature(its_gate).parameters)[2:]}
+    allocator = _watched(pools.allocator, "allocator", page, _KIND_OF_ALLOCATOR, unknown)
+    pool = _watched(pools.kv, "pool", page, _KIND_OF_POOL, unknown)
+    with _settings_watched(given, unknown):
+        return {"gated": bool(its_gate(allocator, pool)), "unknown_inputs": sorted(unknown)}
 
 
-def build_layout(core: str, **fields: Any) -> dict[str, Any]:
+def build_layout(core: str, **fields: Value) -> Inputs:
     layout = Layout(**fields)
     with servers.launched(layout, core) as server_args:
         pools = servers.pools_of(layout)
@@ -104,7 +96,7 @@ def build_layout(core: str, **fields: Any) -> dict[str, Any]:
             return {"built": False, "refusal": str(refusal)}
         length = 2 * layout.page
         swa_host_pool = layout.hicache and PoolName.SWA in cache.host_pool_group.entry_map
-        seen: dict[str, Any] = {
+        seen: Inputs = {
             "built": True,
             "swa_component": TYPES[SWA] in cache.components,
             "swa_host_pool": swa_host_pool,

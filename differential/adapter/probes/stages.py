@@ -12,6 +12,8 @@ from sglang.srt.mem_cache.allocator import TokenToKVPoolAllocator
 from sglang.srt.mem_cache.kv.decl import STATE_PART
 from sglang.srt.mem_cache.memory_pool import HybridLinearKVPool, HybridReqToTokenPool, ReqToTokenPool
 
+from radixspec.invariants.proofs.evidence import Inputs
+from radixspec.invariants.proofs.symbols import Value
 from radixspec.models.launch.layer_maps import deepseek_v4_pools
 from radixspec.models.launch.layouts import Layout
 
@@ -21,11 +23,11 @@ from .servers import Pools
 _DEEPSEEK_V4_PAGE = 256
 Lane = tuple[str, int]  # a pool, and a layer of the model
 # How the model reads a layer of each pool. Each of these waits for that layer's transfer.
-_READERS: dict[str, Callable[[Any, int], Any]] = {
+_READERS: dict[str, Callable[[Any, int], torch.Tensor]] = {
     "full": lambda pool, layer: pool.get_key_buffer(layer),
     "swa": lambda pool, layer: pool.get_key_buffer(layer),
 }
-_DEEPSEEK_V4_READERS: dict[str, Callable[[Any, int], Any]] = {
+_DEEPSEEK_V4_READERS: dict[str, Callable[[Any, int], torch.Tensor]] = {
     "swa": lambda pool, layer: pool.get_swa_key_buffer_radix(layer),
     "c4": lambda pool, layer: pool.get_extra_key_buffer(layer),
     "c128": lambda pool, layer: pool.get_extra_key_buffer(layer),
@@ -57,7 +59,7 @@ def _hybrid_pools(layers: Sequence[str], start: int, end: int) -> Pools:
     return pools._replace(has_states=has_states)
 
 
-def _state_rows(layers: list[int], start: int) -> Any:
+def _state_rows(layers: list[int], start: int) -> HybridReqToTokenPool:
     sizes = dict.fromkeys(("intermediate_size", "conv_dim", "ssm_state_size", "num_heads", "head_dim", "state_size"), 1)
     shape = Mamba2StateShape(conv=[(4, 1)], temporal=(1, 1, 4), conv_kernel=2, **sizes)
     dtype = Mamba2StateDType(conv=torch.bfloat16, temporal=torch.bfloat16)
@@ -76,7 +78,7 @@ def _read(pools: Pools, layout: Layout, lane: Lane) -> torch.Tensor:
     return readers[name](pools.kv, layer)
 
 
-def transfer_stage(core: str, model: str, layers: list[Any], start: int, end: int, **_: Any) -> dict[str, Any]:
+def transfer_stage(core: str, model: str, layers: list[Value], start: int, end: int, **_: object) -> Inputs:
     deepseek_v4, ring = model.startswith("DeepSeek-V4"), model.endswith("ring")
     layout = Layout(ring=ring, deepseek_v4=deepseek_v4, page=_DEEPSEEK_V4_PAGE if deepseek_v4 else 1, hicache=True)
     names = [deepseek_v4_pools(layer, ring) if deepseek_v4 else layer.split("+") for layer in layers]
@@ -108,7 +110,9 @@ def transfer_stage(core: str, model: str, layers: list[Any], start: int, end: in
     }
 
 
-def _round_trip(entries: Sequence[Any], count: int, buffers: dict[Lane, Any]) -> Iterator[tuple[int, int, Lane, int]]:
+def _round_trip(
+    entries: Sequence[Any], count: int, buffers: dict[Lane, torch.Tensor]
+) -> Iterator[tuple[int, int, Lane, int]]:
     """Yields each transfer id and place in a pool, with the lane that it filled and the stamp that arrived."""
     pages = {entry.name: torch.arange(entry.host_pool.page_size, 2 * entry.host_pool.page_size) for entry in entries}
     for stamp, buffer in enumerate(buffers.values(), 1):
