@@ -26,9 +26,9 @@ def load_fuzzers():
     sys.modules["sglang.test.test_utils"] = types.SimpleNamespace(CustomTestCase=unittest.TestCase)
     from sglang.test.kits.unified_radix_cache import config, fixtures, insert_walk
 
-    from radixspec.differential.adapter import environment
+    from radixspec.differential.adapter import environment, process
 
-    environment.quieten()
+    process.quieten()
     fixtures.get_device = lambda: "cpu"
     fixtures.selected_tree_core_test_backend = lambda: "python"
     full, swa, mamba = (config.ComponentType[name] for name in ("FULL", "SWA", "MAMBA"))

@@ -1,77 +1,127 @@
-"""An exported test fails with its fault, passes without it, and needs no radixspec."""
+"""An exported test fails with its fault, passes under any fix of it, and needs no radixspec."""
 
+import ast
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
-from faults import CORE, DOUBLE_FREE_AT_THE_FLOOR, FAULTS
-from scratch import Edit, report_of, scratch_sglang
+from faults import CORE, DOUBLE_FREE_AT_THE_FLOOR
+from scratch import Edit, installed_cases, report_of, scratch_sglang
 
-from radixspec.differential.formats.case import make_case, save_case
+from radixspec.differential.compare.outcome import Failure
+from radixspec.differential.formats.case import load_case, make_case, save_case
 from radixspec.differential.formats.config import Config
-from radixspec.differential.formats.operations import Admit, Evict, Finish, Key, Match, Prompt, Settle
-from radixspec.reports.reproducer import Script, render
+from radixspec.differential.formats.operations import Admit, Finish, Key, Prompt
+from radixspec.differential.runner import standalone
+from radixspec.invariants.violation import contract
+from radixspec.reports.reproducer import MOST_OPERATIONS_IN_A_TEST, files_of_helper, files_of_test
 
-WITHOUT_RADIXSPEC = (
-    "import runpy, sys; sys.modules['radixspec'] = None; runpy.run_path(sys.argv.pop(), run_name='__main__')"
+RUNPY = ("-c", "import runpy, sys; runpy.run_path(sys.argv.pop(), run_name='__main__')")
+PYTEST = ("-m", "pytest", "-p", "no:radixspec", "-p", "no:cacheprovider")
+ON_THE_ABSOLUTE_GRID = Edit(
+    "managers/schedule_batch.py",
+    "_mamba_radix_cache_v2_req_prepare_for_extend",
+    "mask = boundary is not None",
+    """last_page = track_end - track_end % checkpoint_grid
+            is_saved = last_page > prefix_len and not (last_page - prefix_len) % cache_chunk_size
+            boundary, mask = last_page if is_saved else None, is_saved""",
+)
+NO_CUT_INSIDE_A_PAGE = Edit(
+    "managers/scheduler_components/prefill_admission.py",
+    "_add_chunked_req",
+    "truncated = cand_",
+    """if _rem_tokens < cand_extend_input_len:
+            _rem_tokens -= (req.prefix_len + _rem_tokens) % self.page_size
+        truncated = cand_""",
 )
 
 
-def admit(name, *tokens):
-    return Admit((Prompt(name, Key(tokens)),))
+def run(test, folder, *edits, launcher=()):
+    """From another folder, where radixspec cannot be imported."""
+    folder.mkdir(exist_ok=True)
+    sglang = scratch_sglang(folder, *edits)
+    (sglang / "radixspec.py").write_text("raise ImportError('radixspec is not installed')")
+    env = os.environ | {"PYTHONPATH": str(sglang), "PYTHONDONTWRITEBYTECODE": "1"}
+    return subprocess.run([sys.executable, *launcher, test], cwd=folder, env=env, capture_output=True, text=True)
 
 
-EXAMPLES = {
-    "double_free": (
-        [DOUBLE_FREE_AT_THE_FLOOR],
-        make_case(Config(window=1), Admit((Prompt("a", Key((1,))), Prompt("b", Key((1, 1, 1)))))),
-    ),
-    "eviction_order": (
-        [Edit("mem_cache/evict_policy.py", "LRUStrategy.get_priority", "", "return -node.last_access_time")],
-        make_case(Config(), admit("a", 1), admit("b", 2), Finish("a"), Finish("b")),
-    ),
-    "joint_order_in_the_unified_pool": (
-        [Edit(CORE, "next_joint_eviction_victim", "", "return None")],
-        make_case(
-            Config(page=2, window=2, unified=True, head_bytes=16, policy="joint_lru"),
-            *(admit("a", 1, 1), Finish("a"), Evict(full=2)),
-        ),
-    ),
-    "split_before_a_late_ack": (
-        FAULTS["split_under_backup_loses_event"].edits,
-        make_case(Config(write_policy="write_through", kv_events=True), admit("a", 1, 2), Match(Key((1,))), Settle()),
-    ),
-}
+@pytest.fixture(scope="module")
+def later_position(tmp_path_factory):
+    """`export` has seen it fail on the installed SGLang."""
+    folder = tmp_path_factory.mktemp("exported")
+    case = installed_cases() / "state-of-a-later-position.json"
+    report = report_of("export", case, "--cores", "python", cwd=folder, status=0)
+    assert report["passes_on_base"] is False
+    return folder / report["test"]
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
-def test_exported_test_tells_the_fault(name, tmp_path):
-    edits, case = EXAMPLES[name]
-    faulty = scratch_sglang(tmp_path, *edits)
-    save_case(case, tmp_path / "case.json")
-    report = report_of("export", "case.json", "--sglang", faulty, "--cores", "python", cwd=tmp_path, status=0)
+def test_it_is_short_and_named_for_the_fault(later_position):
+    source = later_position.read_text()
+    assert later_position.name.startswith("test_state_of_a_later_position")
+    assert "def test_state_of_a_later_position(" in source
+    assert len(source.splitlines()) <= 40
 
-    command = [sys.executable, "-c", WITHOUT_RADIXSPEC, report["test"]]
-    failing, passing = (
-        subprocess.run(command, cwd=tmp_path, env=os.environ | extra, capture_output=True, text=True, check=False)
-        for extra in ({"PYTHONPATH": str(faulty), "PYTHONDONTWRITEBYTECODE": "1"}, {})
+
+@pytest.mark.parametrize(("fix", "launcher"), [(ON_THE_ABSOLUTE_GRID, RUNPY), (NO_CUT_INSIDE_A_PAGE, PYTEST)])
+def test_it_passes_under_either_fix(fix, launcher, later_position, tmp_path):
+    done = run(later_position, tmp_path, fix, launcher=launcher)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "Ran 1 test" in done.stderr or "1 passed" in done.stdout
+
+
+def test_it_fails_if_the_case_ends_early_on_something_else(later_position, tmp_path):
+    done = run(later_position, tmp_path, Edit(CORE, "match_prefix", "", "raise KeyError('planted')"))
+    assert (done.returncode, "could not be run" in done.stderr, "planted" in done.stderr) == (1, True, True)
+
+
+def test_it_survives_a_crash(later_position, tmp_path):
+    done = run(later_position, tmp_path, Edit(CORE, "match_prefix", "", "__import__('os').abort()"))
+    assert (done.returncode, "kills the process with SIGABRT" in done.stderr) == (1, True)
+
+
+def test_hang_is_a_violation(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(scratch_sglang(tmp_path, Edit(CORE, "match_prefix", "", "while True: pass")))
+    monkeypatch.setattr(
+        standalone,
+        "_BOOT",
+        standalone._BOOT.replace("; _serve(", "; _serve.__globals__.update(STEP_SECONDS=1); _serve("),
     )
-    assert "Ran 1 test" in failing.stderr
-    assert (failing.returncode, passing.returncode) == (1, 0), passing.stderr
+    (found,) = standalone.violations("contract / no-hang", installed_cases() / "state-cost-tie.json", ["python"])
+    assert "does not return" in found
+    assert "in match_prefix" in found
 
 
-def test_words_of_a_case_stay_text():
-    words = '"""\nraise SystemExit #\\\' server.evict \ud7ff'
-    script = Script(Config())
-    body = list(script.statements(Admit((Prompt(words, Key((1,), words, words)),))))
-    source = render(Config(), ["python"], body, "name", about=words)
+def test_new_fault_on_two_ranks_is_exported_and_passes_on_base(tmp_path):
+    prompts = Prompt("a", Key((1,))), Prompt("b", Key((1, 1, 1)))
+    save_case(make_case(Config(window=1, write_policy="write_back", ranks=2), Admit(prompts)), tmp_path / "case.json")
+    faulty = scratch_sglang(tmp_path, DOUBLE_FREE_AT_THE_FLOOR)
+    report = report_of("export", "case.json", "--sglang", faulty, "--cores", "python", cwd=tmp_path, status=0)
+    assert (Path(report["test"]).name.startswith("test_slot_ownership_"), report["passes_on_base"]) == (True, True)
 
-    constants = []
-    code = [compile(source, "exported", "exec")]
-    while code:
-        constants += (own := code.pop().co_consts)
-        code += [each for each in own if hasattr(each, "co_consts")]
-    assert words in constants
-    assert "def evict" not in source
-    assert not any(line.lstrip().startswith("raise") for line in source.splitlines())
+
+def test_helper_imports_nothing_that_sglang_does_not_require():
+    trees = [ast.parse(text) for path, text in files_of_helper().items() if path.suffix == ".py"]
+    nodes = [node for tree in trees for node in ast.walk(tree)]
+    modules = {each.name for node in nodes if isinstance(node, ast.Import) for each in node.names}
+    modules |= {node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level}
+    packages = {module.partition(".")[0] for module in modules} - set(sys.stdlib_module_names)
+    assert packages == {"radix_cache_check", "sglang", "torch", "numpy", "msgspec"}
+
+
+@pytest.mark.parametrize("length", [MOST_OPERATIONS_IN_A_TEST, MOST_OPERATIONS_IN_A_TEST + 1])
+def test_words_of_a_case_stay_text_in_at_most_40_lines(length, tmp_path):
+    words = '"""\nraise SystemExit #\\\' {{ 1 }} \u2028\ud7ff\\'
+    case = make_case(Config(), *[Finish(words)] * length)
+    files = files_of_test(case, Failure(contract("locks", words, words * 20), 0, "python", known=words))
+    source, *beside = files.values()
+
+    assert len(source.splitlines()) <= 40
+    assert not any(isinstance(node, ast.Raise) for node in ast.walk(ast.parse(source)))
+    if beside:
+        (tmp_path / "case.json").write_text(beside[0])
+        assert load_case(tmp_path / "case.json") == case
+    else:
+        (value,) = [node.value for node in ast.parse(source).body if isinstance(node, ast.Assign)]
+        assert ast.literal_eval(value)["ops"] == [{"op": "finish", "request": words}] * length

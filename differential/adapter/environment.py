@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import logging
 import platform
 import sys
-import warnings
 from functools import lru_cache
 from pathlib import Path
 
@@ -19,17 +17,10 @@ from radixspec.differential.runner.trees import describe
 from radixspec.invariants.violation import Kind
 
 from . import PREDATES_SPEC, exceptions, rust
+from .process import quieten
 from .record import usage
 
 LOCATION = Path(sglang.__file__).parent
-
-
-def quieten() -> None:
-    # Tiny pools make SGLang warn all the time. A fork hangs once torch has used threads.
-    logging.disable(logging.WARNING)
-    logging.getLogger("sglang").addHandler(exceptions.swallowed)
-    warnings.simplefilter("ignore")
-    torch.set_num_threads(1)
 
 
 def require_one_tree() -> None:

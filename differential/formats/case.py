@@ -96,10 +96,14 @@ def load_case(path: Path) -> Case:
 
 
 def save_case(case: Case, path: Path) -> None:
+    write_whole(path, case_text(case))
+
+
+def case_text(case: Case) -> str:
     """One operation to a line, so that a case reads and diffs like its story."""
     head = [f'  "format": {case.format}']
     if case.note:
         head.append(f'  "note": {json.dumps(case.note)}')
     head.append(f'  "config": {json.dumps(msgspec.to_builtins(case.config))}')
     ops = ",\n".join(f"    {json.dumps(msgspec.to_builtins(op))}" for op in case.ops)
-    write_whole(path, "{\n" + ",\n".join(head) + f',\n  "ops": [\n{ops}\n  ]\n}}\n')
+    return "{\n" + ",\n".join(head) + f',\n  "ops": [\n{ops}\n  ]\n}}\n'

@@ -22,7 +22,7 @@ from typing import TypeAlias
 import msgspec
 
 from radixspec.differential import adapter
-from radixspec.differential.adapter import environment
+from radixspec.differential.adapter import environment, process
 from radixspec.differential.adapter.record import usage
 from radixspec.differential.compare.lockstep import Watch, run_case
 from radixspec.differential.compare.outcome import FATAL_CHECKS, Failure, Outcome
@@ -205,7 +205,7 @@ def _probe(run: Callable[[Run, tuple[str, ...]], Outcome], task: Shrink, case: C
 
 
 def serve(setup: Setup, connection: Connection, progress: Progress, last_words: str, step_seconds: float) -> None:
-    environment.quieten()
+    process.quieten()
     stack_file = Path(last_words).open("w")  # noqa: SIM115
     faulthandler.enable(stack_file)
     for alarm in _ALARMS:
