@@ -1,5 +1,6 @@
-"""The only code that imports SGLang. It is written for the newest release."""
+"""The only code that imports SGLang. It is written for the newest release, and asks `release` how others differ."""
 
-from .releases import adapt
+from .releases import release_of_target
 
-PREDATES_SPEC = adapt()
+# Before any other module here, since an older SGLang is lent the names that they import.
+release = release_of_target()

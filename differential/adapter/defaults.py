@@ -1,13 +1,11 @@
 """What SGLang runs with when no flag is given, in the words of a case's configuration."""
 
-from typing import Any
-
 from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.environ import envs
 from sglang.srt.server_args import ServerArgs
 
 
-def read() -> dict[str, Any]:
+def read() -> dict[str, object]:
     arguments = ServerArgs(model_path="dummy", device="cpu")
     arguments.resolve_once()
     resolved = resolving_view(arguments)

@@ -16,7 +16,7 @@ from radixspec.differential.runner.messages import Ready, Setup
 from radixspec.differential.runner.trees import describe
 from radixspec.invariants.violation import Kind
 
-from . import PREDATES_SPEC, exceptions, rust
+from . import exceptions, release, rust
 from .process import quieten
 from .record import usage
 
@@ -55,7 +55,7 @@ def prepare(setup: Setup) -> Ready:
         require_page_hashing()
     require_one_tree()
     kinds: list[Kind] = ["contract", "parity"] if len(setup.cores) > 1 else ["contract"]
-    if not PREDATES_SPEC:
+    if release.follows_spec:
         kinds.append("spec")
     unused = usage.watch_core_methods(setup.cores), usage.unset_options()
     return Ready(describe(LOCATION, setup.commit), str(torch.__version__), hardware, kinds, rust_binary, *unused)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams, MatchPrefixParams
 
@@ -16,6 +16,7 @@ from radixspec.invariants.observation import Observation, Pool, Snapshot
 from radixspec.models.events import FREES_ON_DEVICE, CloseSession
 from radixspec.models.state import DEVICE, FULL, HOST, MAMBA, SHORT_SWA, SWA, Prefix
 
+from . import release
 from .directed import unified
 from .directed.build import Stack
 from .directed.forward import Model
@@ -26,6 +27,7 @@ from .record import memory, snapshot
 from .record.log import CallLog
 from .record.names import radix_key
 from .recorder import Recorder
+from .theirs import Params, Receipt, Result
 
 if TYPE_CHECKING:
     from .directed.linker import Store
@@ -37,7 +39,7 @@ MOST_NODES_TALLIED = 200  # the Python core walks them by recursion
 
 class HostLock(NamedTuple):
     node: int
-    receipt: Any
+    receipt: Receipt
     swa_released: bool = False
 
 
@@ -46,16 +48,16 @@ class Rank:
         self.stack, self.cache, self.config = stack, stack.cache, stack.config
         self.log = CallLog()
         self.lanes = memory.lanes_of(stack)
-        self.recorder = Recorder(stack, self.log, partial(snapshot.read_tree, stack))
-        self.scheduler = Scheduler(stack, Model(stack, self.lanes, self.log), self.log)
+        self.recorder = release.driver(Recorder)(stack, self.log, partial(snapshot.read_tree, stack))
+        self.scheduler = release.driver(Scheduler)(stack, Model(stack, self.lanes, self.log), self.log)
         self.transfers: Transfers | Store | None = None
         if self.config.write_policy:
-            self.transfers = Transfers(stack, folder, self.log)
+            self.transfers = release.driver(Transfers)(stack, folder, self.log)
         elif self.config.linker:
             from .directed.linker import Store  # older releases lack what it imports
 
             self.transfers = Store(stack, self.lanes, self.log)
-        self.bare_locks: dict[str, tuple[str, Any]] = {}
+        self.bare_locks: dict[str, tuple[str, Receipt]] = {}
         self.windows_by_sub_pool = {sub_pool: window for window, sub_pool in stack.sub_pools.items()}
         self.now = 0.0
         self.looks = 0
@@ -152,7 +154,7 @@ class Rank:
         params = self._with_windows_named(eviction_params(amounts), self.stack.sub_pools)
         return bool(eviction_counts(self.cache.evict(params)))
 
-    def _with_windows_named(self, params: Any, names: dict[str, str]) -> Any:
+    def _with_windows_named(self, params: Params, names: dict[str, str]) -> Params:
         if self.config.unified:
             return replace(params, window_num_tokens={names[name]: n for name, n in params.window_num_tokens.items()})
         return params
@@ -164,11 +166,11 @@ class Rank:
             eviction.evicted = self.cache.evict_host(count, self.stack.kinds[component])
         return int(eviction.evicted)
 
-    def _evict(self, call: Callable[[Any], Any], params: Any) -> Any:
+    def _evict(self, call: Callable[[Params], Result], params: Params) -> Result:
         asked = eviction_amounts(self._with_windows_named(params, self.windows_by_sub_pool))
         return self._note_eviction(partial(call, params), self._eviction(asked, {}))
 
-    def _evict_for_alloc(self, call: Callable[[Any], Any], demand: Any) -> Any:
+    def _evict_for_alloc(self, call: Callable[[Params], Result], demand: Params) -> Result:
         if self.config.unified:
             return self._make_room_in_the_arena(partial(call, demand), demand)
         needed = {FULL: demand.full_tokens, SWA: demand.window_tokens.get(SWA, 0), MAMBA: demand.state_slots}
@@ -177,7 +179,7 @@ class Rank:
             room[SWA] = self.stack.allocator.swa_available_size()
         return self._note_eviction(partial(call, demand), self._eviction(needed, room))
 
-    def _make_room_in_the_arena(self, call: Callable[[], Any], demand: Any) -> Any:
+    def _make_room_in_the_arena(self, call: Callable[[], Result], demand: Params) -> Result:
         allocator = self.stack.allocator
         pages = allocator.page_demands(demand.completed(allocator.window_pool_names()))
         fits = partial(allocator.fits_after_frees, {name: count for name, count in pages.items() if count})
@@ -199,7 +201,7 @@ class Rank:
         asked = {component: count - room.get(component, 0) for component, count in needed.items()}
         return on.Eviction({component: count for component, count in asked.items() if count > 0}, self._evictable())
 
-    def _note_eviction(self, call: Callable[[], Any], eviction: on.Eviction) -> Any:
+    def _note_eviction(self, call: Callable[[], Result], eviction: on.Eviction) -> Result:
         with self.log.span(eviction):
             result = call()
         counts = eviction_counts(result).items()
@@ -210,7 +212,7 @@ class Rank:
     def _evictable(self) -> dict[str, int]:
         return {name: sizes[0] for name, sizes in snapshot.read_sizes(self.stack).items()}
 
-    def _match(self, key: ops.Key) -> Any:
+    def _match(self, key: ops.Key) -> Result:
         return self.cache.match_prefix(MatchPrefixParams(key=radix_key(key.tokens, key.namespace)))
 
     def _lock(self, op: ops.Lock) -> None:
@@ -295,15 +297,17 @@ class Rank:
         return [line.strip() for line in lines]
 
 
-def eviction_params(amounts: dict[str, int]) -> Any:
+def eviction_params(amounts: dict[str, int]) -> Params:
     windows = {name: count for name, count in amounts.items() if name in (SWA, SHORT_SWA)}
-    return EvictParams(num_tokens=amounts[FULL], window_num_tokens=windows, mamba_num=amounts.get(MAMBA, 0))
+    return release.adapted(EvictParams)(
+        num_tokens=amounts[FULL], window_num_tokens=windows, mamba_num=amounts.get(MAMBA, 0)
+    )
 
 
-def eviction_amounts(params: Any) -> dict[str, int]:
+def eviction_amounts(params: Params) -> dict[str, int]:
     return {FULL: params.num_tokens, **params.window_num_tokens, MAMBA: params.mamba_num}
 
 
-def eviction_counts(result: Any) -> dict[str, int]:
+def eviction_counts(result: Result) -> dict[str, int]:
     counts = {FULL: result.num_tokens_evicted, MAMBA: result.mamba_num_evicted, **result.window_num_tokens_evicted}
     return {component: count for component, count in counts.items() if count}

@@ -16,6 +16,7 @@ from radixspec.invariants.activities import RevivalUnderLock
 from radixspec.models import events as on
 from radixspec.models.state import DEVICE, FULL, HOST, MAMBA, SHORT_SWA, SWA, Prefix, Slots
 
+from . import release
 from .directed.build import TYPES, Stack
 from .record.log import CallLog
 from .record.memory import COMPONENTS_BY_POOL, HOST_POOL_NAMES
@@ -67,9 +68,12 @@ def _parameters(method: str) -> list[tuple[str, object]]:
 class Recorder:
     """`on_<method>` turns one finished call into an event. It takes the result, then the arguments in order."""
 
+    queries = QUERIES
+    match_fields = tuple(MATCH_FIELDS_IN_SPEC)
+
     def __init__(self, stack: Stack, log: CallLog, read_tree: Callable[[Names], object]) -> None:
         self.stack, self.core, self.log, self.read_tree = stack, stack.cache.tree_core, log, read_tree
-        self.name, self.note = Names(self.core, stack.config.page, stack.config.eagle), log.note
+        self.name, self.note = release.driver(Names)(self.core, stack.config.page, stack.config.eagle), log.note
         self.components = {kind: component for component, kind in (TYPES | stack.kinds).items()}
         self.window = stack.kinds.get(SWA, TYPES[SWA])
         self.after_each: Callable[[], None] | None = None  # runs before the controller acts on a call's result
@@ -78,7 +82,7 @@ class Recorder:
         self.receipts: dict[object, int] = {}
         self.locks_taken = 0
         for method in _public_methods(self.core.__class__):
-            if method not in QUERIES:
+            if method not in self.queries:
                 setattr(self.core, method, partial(self._call, method, getattr(self.core, method)))
 
     def _call(self, method: str, call: Callable[..., T], /, *args: object, **kwargs: object) -> T:
@@ -127,7 +131,7 @@ class Recorder:
         name = self.name
         name.latest_key = name.key(params.key)
         name.learn_path(result.last_visited_node_id)
-        others = {field: value for field, value in result._asdict().items() if field not in MATCH_FIELDS_IN_SPEC}
+        others = {field: value for field, value in result._asdict().items() if field not in self.match_fields}
         matched = on.Matched(
             cached_length=result.full_kv_hit_length,
             device_length=result.device_prefix_len,

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
-from radixspec.differential.adapter import PREDATES_SPEC
+from radixspec.differential.adapter import release
 from radixspec.differential.adapter.directed.deployment import Deployment, deployed
 from radixspec.differential.adapter.exceptions import as_violation
 from radixspec.differential.errors import NotOffered
@@ -97,7 +97,7 @@ class Lockstep:
             listed = {entry.id for entry in self.watch.known}
             deviations = [deviation for deviation, finding in FINDINGS.items() if finding in listed]
             for rank in range(self.config.ranks):
-                examiner = Examiner(self.config, self.watch.spacing == 1, not PREDATES_SPEC, deviations)
+                examiner = Examiner(self.config, self.watch.spacing == 1, release.follows_spec, deviations)
                 for earlier, operation in subject.unexamined:
                     examiner.examine(earlier[rank], operation)
                 subject.examiners.append(examiner)

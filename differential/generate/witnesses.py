@@ -65,6 +65,9 @@ def of_insert(inputs: Inputs) -> Iterator[Case]:
     """A server's prev_prefix_len never lies inside a node, so a longer span without one is tried too."""
     page, floor, end = inputs.get("page", 1), inputs.get("floor", 1), inputs.get("end", 2)
     locked = bool(inputs.get("locked"))
+    if end <= MOST_TOKENS:  # two like prompts in one batch need no decoding, so they are quick to shrink
+        config = Config(page=page, window=end, full_pages=_roomy(end, page), swa_pages=_roomy(2 * end, page))
+        yield make_case(config, Admit((Prompt("r1", _key(end + 1)), Prompt("r2", _key(end + 1)))))
     yield from _overlap(page, floor, end, min(inputs.get("prev_prefix_len", 0), end - page), locked)
     yield from _overlap(page, floor, 2 * end, 0, locked)
 

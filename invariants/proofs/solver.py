@@ -7,6 +7,7 @@ Otherwise the claim is checked on real runs alone, and is not called proved.
 from __future__ import annotations
 
 import itertools
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -53,8 +54,8 @@ class _Solver:
     def __init__(self, variables: Variables) -> None:
         self.variables, self.symbols = variables, declare(variables)
         self.constants = {name: z3.Const(name, getattr(z3, f"{it.sort}Sort")()) for name, it in self.symbols.items()}
-        numbers = [self.constants[name] for name, values in variables.items() if is_number(values)]
-        self.sizes = [z3.And(*(z3.And(-size <= it, it <= size) for it in numbers)) for size in _READABLE_SIZES]
+        self.numbers = [self.constants[name] for name, values in variables.items() if is_number(values)]
+        self.sizes = [_within(self.numbers, size) for size in _READABLE_SIZES]
         self.z3 = z3.SimpleSolver()
         self.z3.set(rlimit=WORK_LIMIT, ctrl_c=False)
         for name, symbol in self.symbols.items():
@@ -98,6 +99,20 @@ class _Solver:
         self.z3.pop()
         return sorted(found, key=repr)
 
+    def smallest_example(self, condition: Value) -> Inputs | None:
+        """Its largest number is as small as can be, and then each in turn, since a case is built from them."""
+        if (point := self.example(condition)) is None:
+            return None
+        most = max((abs(value) for value in point.values() if type(value) is int), default=0)
+        self.z3.push()
+        self.add(condition)
+        for numbers in (self.numbers, *([each] for each in self.numbers)):
+            size = bisect_left(range(min(most, LARGEST)), True, key=lambda it: self.allows(_within(numbers, it)))  # noqa: B023
+            self.z3.add(_within(numbers, size if size < LARGEST else most))
+        smallest = self.example(True)
+        self.z3.pop()
+        return smallest or point
+
     def examples_of_paths(self, lifted: Lifted, where: Value = True) -> tuple[list[Inputs], str]:
         """An input for each path that can be taken, and why one of these could not be followed, if so."""
         found = [(self.example(Symbol(condition, "Bool") & where), refusal) for condition, refusal in lifted.paths]
@@ -115,6 +130,10 @@ class _Solver:
             return _plain(model.eval(parsed, model_completion=True))
 
         return evaluate
+
+
+def _within(numbers: Sequence[z3.ExprRef], size: int) -> z3.ExprRef:
+    return z3.And(*(z3.And(-size <= number, number <= size) for number in numbers))
 
 
 def _plain(value: z3.ExprRef) -> Value:
@@ -257,7 +276,7 @@ def _solve(
         return every(its_field == name, *limits)
 
     def one_for_each_field(regions: list[Region]) -> Iterator[Counterexample]:
-        while (point := solver.example(every(*(is_in(region) == 0 for region in regions)))) is not None:
+        while (point := solver.smallest_example(every(*(is_in(region) == 0 for region in regions)))) is not None:
             seen = {name: point.pop(name) for name in outputs}
             if not (found := _run(claim, Row(point, seen), kind)):
                 raise _Undecided("z3's counterexample is none for the claim as it really runs")

@@ -7,20 +7,22 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
+from radixspec.differential.adapter import release
 from radixspec.differential.adapter.exceptions import swallowed
 from radixspec.differential.adapter.hardware import kernels, standins
 from radixspec.differential.adapter.hardware.collectives import Baton, two_ranks
 from radixspec.differential.adapter.rank import Rank
+from radixspec.differential.adapter.theirs import Arguments
 from radixspec.differential.formats import operations as ops
 from radixspec.differential.formats.config import Config
 from radixspec.invariants.observation import Observation
 
 from . import media
-from .build import build, configured
+from .build import build
+from .launch import configured
 from .transfers import WORKERS
 
 SETTLE_ROUNDS = 12  # a prefetch needs four, and may be retried twice
@@ -28,14 +30,15 @@ _WORKERS_WITH_COLLECTIVES = ("query", "sync")
 
 
 class Deployment:
-    def __init__(self, config: Config, core: str, device: str, server_args: Any, folder: Path | None) -> None:
+    def __init__(self, config: Config, core: str, device: str, server_args: Arguments, folder: Path | None) -> None:
         self.config = config
         self.baton = Baton() if config.ranks > 1 else None
         self.ranks: list[Rank] = []
 
         def start(number: int) -> None:
             own = folder and folder / f"{core}-{number}"
-            self.ranks.append(Rank(build(config, core, device, server_args, own, self.baton and "scheduler"), own))
+            stack = build(config, core, device, server_args, own, "scheduler" if self.baton else None)
+            self.ranks.append(release.driver(Rank)(stack, own))
 
         self._each(start)
 

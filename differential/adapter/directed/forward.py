@@ -4,22 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 from sglang.srt.mem_cache.kv.decl import STATE_PART
 from sglang.srt.mem_cache.memory_pool import KVWriteLoc
 
+from radixspec.differential.adapter import release
 from radixspec.differential.adapter.record import memory
 from radixspec.differential.adapter.record.log import CallLog
 from radixspec.differential.adapter.record.snapshot import read_mappings
+from radixspec.differential.adapter.theirs import Batch
 from radixspec.invariants.activities import Forward
 from radixspec.invariants.observation import Pool
 from radixspec.invariants.stamps import POISON, stamps_of
 from radixspec.models.state import DEVICE, FULL, MAMBA, SWA, key_of
 
 from . import media
-from .build import LAYERS_PER_POOL, Stack, layers_of
+from .build import Stack
+from .pools import LAYERS_PER_POOL, layers_of
 
 
 class Model:
@@ -29,7 +31,7 @@ class Model:
         self.lanes = {component: lanes[DEVICE, component] for component in self.layers}
 
     def forward(
-        self, batch: Any, starts: Sequence[int], tracked: Sequence[int | None], outputs: Sequence[tuple[int, ...]]
+        self, batch: Batch, starts: Sequence[int], tracked: Sequence[int | None], outputs: Sequence[tuple[int, ...]]
     ) -> None:
         """Compute each request from its start, and emit its output. A tracked length saves a state on the way."""
         stack = self.stack
@@ -75,7 +77,7 @@ class Model:
         if states:
             self.lanes[MAMBA].write(list(states), list(states.values()))
 
-    def _prepare_states(self, batch: Any) -> None:
+    def _prepare_states(self, batch: Batch) -> None:
         state = self.stack.allocator.state
         physical = state.slots.translate if self.stack.config.unified else lambda slots: slots
         if batch.mamba_clear_indices is not None:
@@ -84,7 +86,7 @@ class Model:
             self.stack.pool.layer_router.wait_for_part(STATE_PART)
             state.copy(physical(batch.mamba_cow_src_indices), physical(batch.mamba_cow_dst_indices))
 
-    def _buffers_as_seen(self, batch: Any) -> list[memory.Array]:
+    def _buffers_as_seen(self, batch: Batch) -> list[memory.Array]:
         """During a load-back, each layer is copied straight after its own wait and before the next one's."""
         if batch.hicache_consumer_index < 0:
             return [lanes.decode() for lanes in self.lanes.values()]
@@ -117,7 +119,7 @@ class Model:
             slots = self.stack.allocator.translate_write_loc(slots)
         elif config.window:
             windows = {SWA: self.stack.allocator.translate_loc_from_full_to_swa(slots)}
-        place = KVWriteLoc(slots, physical=True, window_locs=windows)
+        place = release.adapted(KVWriteLoc)(slots, physical=True, window_locs=windows)
         for component in self.layers.keys() - {MAMBA}:
             words = torch.as_tensor(self.lanes[component].encode(written))
             rows = words.view(pool.dtype).unflatten(2, (config.heads, -1)).unbind()

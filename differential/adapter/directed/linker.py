@@ -20,7 +20,8 @@ from radixspec.invariants.activities import Content
 from radixspec.invariants.observation import Pool, StoredPage
 from radixspec.models.state import DEVICE, MAMBA
 
-from .build import LAYERS_PER_POOL, Stack, layers_of
+from .build import Stack
+from .pools import LAYERS_PER_POOL, layers_of
 
 
 @dataclass

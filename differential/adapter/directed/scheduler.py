@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 from sglang.srt.environ import envs
@@ -19,8 +18,10 @@ from sglang.srt.mem_cache.kv.advance import TrackingAdvance
 from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
+from radixspec.differential.adapter import release
 from radixspec.differential.adapter.record.log import CallLog
 from radixspec.differential.adapter.record.snapshot import device_allocators
+from radixspec.differential.adapter.theirs import Adder, Batch, Params, Result
 from radixspec.differential.formats.operations import VOCABULARY, Prompt
 from radixspec.invariants import activities as on
 from radixspec.models import events
@@ -33,25 +34,17 @@ from .forward import Model
 NEVER = 1 << 30
 
 
-def _ignore(*args: Any) -> None:
+def _ignore(*args: Params) -> None:
     pass
-
-
-def retries_of(cache: Any) -> Any:
-    return cache.storage_prefetch_retries
-
-
-def start_prefetch(cache: Any, *arguments: Any, **options: Any) -> None:
-    cache.prefetch_from_storage(*arguments, **options)
 
 
 class Scheduler:
     def __init__(self, stack: Stack, model: Model, log: CallLog) -> None:
         self.stack, self.cache, self.model, self.log = stack, stack.cache, model, log
         self.prompts: dict[str, Prompt] = {}
-        self.waiting: dict[str, Any] = {}
-        self.running: dict[str, Any] = {}
-        self.chunked: Any = None
+        self.waiting: dict[str, Req] = {}
+        self.running: dict[str, Req] = {}
+        self.chunked: Req = None
         self.model_config = SimpleNamespace(
             vocab_size=VOCABULARY,
             token_id_vocab_size=VOCABULARY,
@@ -68,7 +61,11 @@ class Scheduler:
             stream_output=_ignore,
         )
 
-    def live(self) -> dict[str, Any]:
+    @property
+    def _retries(self) -> Result:
+        return self.cache.storage_prefetch_retries
+
+    def live(self) -> dict[str, Req]:
         return self.waiting | self.running | ({self.chunked.rid: self.chunked} if self.chunked else {})
 
     def enqueue(self, prompt: Prompt) -> None:
@@ -118,7 +115,7 @@ class Scheduler:
         if adder.can_run_list:
             self._run_prefill(adder.can_run_list)
 
-    def _admit(self, adder: Any, candidates: list[Any]) -> None:
+    def _admit(self, adder: Adder, candidates: list[Req]) -> None:
         cache, free_rows = self.cache, self.stack.rows.available_size()
         for request in candidates:
             if not free_rows or adder.budget_state() != AddReqResult.CONTINUE:
@@ -144,7 +141,7 @@ class Scheduler:
             if admission.admitted:
                 free_rows -= 1
                 del self.waiting[request.rid]
-                retries_of(cache).cancel(request.rid)
+                self._retries.cancel(request.rid)
                 continue
             request.kv.mamba_cow_src_index, request.kv.mamba_needs_clear = None, False
             if request.kv.holds_mamba:
@@ -152,16 +149,16 @@ class Scheduler:
             if staged:
                 return
 
-    def _room_for_a_chunk(self, adder: Any) -> int | None:
+    def _room_for_a_chunk(self, adder: Adder) -> int | None:
         return int(adder.memory_budget.available_chunk_tokens(NEVER) or 0)
 
-    def _look_up_to_admit(self, request: Any, adder: Any) -> None:
+    def _look_up_to_admit(self, request: Req, adder: Adder) -> None:
         self._look_up(request, defer_cow_slot=adder.memory_budget.has_state_slots)
 
-    def _stage(self, request: Any) -> bool:
+    def _stage(self, request: Req) -> bool:
         return bool(self.cache.buffer_pipeline.prepare_staged_prefetch(request))
 
-    def _run_prefill(self, requests: list[Any]) -> None:
+    def _run_prefill(self, requests: list[Req]) -> None:
         batch = self._batch(requests)
         if self.stack.config.write_policy or self.stack.config.linker:
             batch.hicache_consumer_index = self.cache.ready_to_load_host_cache()
@@ -234,7 +231,7 @@ class Scheduler:
             self._checkpoint(self.running[name], finished=True)
             self.stack.allocator.free_group_end()
 
-    def _run_past_stop(self, request: Any, drafts: Sequence[int]) -> None:
+    def _run_past_stop(self, request: Req, drafts: Sequence[int]) -> None:
         """Draft tokens are accepted in one step, so the window does not move between them."""
         kept = len(request.output_ids)
         with envs.SGLANG_SWA_EVICTION_INTERVAL.override(NEVER):
@@ -259,16 +256,15 @@ class Scheduler:
             self._requeue(self.running[name])
 
     def retry_prefetches(self) -> None:
-        retries = retries_of(self.cache)
-        for request, hit_end in retries.pop_ready(list(self.waiting.values()), interval=2, max_attempts=2):
+        for request, hit_end in self._retries.pop_ready(list(self.waiting.values()), interval=2, max_attempts=2):
             request.storage_prefetch_retry_attempts += 1
             self._prefetch(request, hit_end)
 
-    def _requeue(self, request: Any) -> None:
+    def _requeue(self, request: Req) -> None:
         self.log.note(on.Retract(request.rid))
         self._wait(self.running.pop(request.rid))
 
-    def _wait(self, request: Any) -> None:
+    def _wait(self, request: Req) -> None:
         self.waiting[request.rid] = request
         if self.stack.config.storage:
             self._prefetch(request)
@@ -277,7 +273,7 @@ class Scheduler:
             with self.log.span(on.LinkedPrefetch(request.rid, was_fetching)):
                 self.cache.linker.prefetch(request)
 
-    def _prefetch(self, request: Any, hit_end: int | None = None) -> None:
+    def _prefetch(self, request: Req, hit_end: int | None = None) -> None:
         cache, tokens = self.cache, (request.origin_input_ids + request.output_ids)
         self._look_up(request, cow_mamba=False)
         anchor, matched = request.last_host_node, request.prefix_len + request.host_hit_length
@@ -288,8 +284,7 @@ class Scheduler:
             ends = [node.path_end for node in cache.tree_core.collect_path_info([anchor])[0]]
             prefetch.anchor_start = max((end for end in ends if end < max(ends)), default=0)
         with self.log.span(prefetch):
-            start_prefetch(
-                cache,
+            release.adapted(cache.prefetch_from_storage)(
                 request.cache_request_handle,
                 anchor,
                 tokens[matched : storage_prefetch_end(cache, request, len(tokens) - 1)],
@@ -302,12 +297,12 @@ class Scheduler:
                 **({"media_identity": request.media_prefix_identity} if self.stack.config.media else {}),
             )
 
-    def _look_up(self, request: Any, **options: Any) -> None:
+    def _look_up(self, request: Req, **options: Params) -> None:
         with self.log.span(on.Lookup(request.rid)) as lookup:
             request.init_next_round_input(self.cache, **options)
             lookup.on_device, lookup.host_hit = request.prefix_len, request.host_hit_length
 
-    def _checkpoint(self, request: Any, finished: bool) -> None:
+    def _checkpoint(self, request: Req, finished: bool) -> None:
         stop = request.finished_len and len(request.origin_input_ids) + request.finished_len
         with self.log.span(on.Checkpoint(request.rid, finished, stop)) as checkpoint:
             if finished:
@@ -325,20 +320,20 @@ class Scheduler:
         free = slots.schedulable_available_size() if self.stack.config.unified else slots.available_size()
         return int(free + self.cache.mamba_evictable_size())
 
-    def _states_suffice(self, batch: list[Any]) -> bool:
+    def _states_suffice(self, batch: list[Req]) -> bool:
         """A server caps its running requests by the Mamba pool. The last request's match may pin one more state."""
         if not self.stack.config.mamba:
             return True
         needed = sum(self.stack.allocator.state.pending_request_slots(self.stack.rows, request) for request in batch)
         return bool(self._states_within_reach() > needed)
 
-    def _batch(self, requests: list[Any]) -> Any:
+    def _batch(self, requests: list[Req]) -> Batch:
         stack = self.stack
         return ScheduleBatch.init_new(
             requests, stack.rows, stack.allocator, self.cache, self.model_config, SpeculativeAlgorithm.NONE
         )
 
-    def _decode_batch(self, requests: list[Any]) -> Any:
+    def _decode_batch(self, requests: list[Req]) -> Batch:
         """Any of the running requests may decode together, as in a pipeline's micro-batches."""
         batch = self._batch(requests)
         batch.req_pool_indices_cpu = torch.tensor([request.kv.req_pool_idx for request in requests])

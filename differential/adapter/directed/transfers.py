@@ -10,7 +10,6 @@ from pathlib import Path
 
 import torch
 
-from radixspec.differential import adapter
 from radixspec.differential.adapter.hardware import kernels
 from radixspec.differential.adapter.record import memory
 from radixspec.differential.adapter.record.log import CallLog
@@ -40,6 +39,8 @@ class _Paused(BaseException):
 
 
 class Transfers:
+    watches_pipelines = True
+
     def __init__(self, stack: Stack, folder: Path | None, log: CallLog) -> None:
         self.stack, self.cache, self.folder, self.log = stack, stack.cache, folder, log
         self.controller = stack.cache.cache_controller
@@ -47,7 +48,7 @@ class Transfers:
         self.stored: dict[str, StoredPage] = {}
         for method in ("write", "load"):
             setattr(self.controller, method, partial(self._queue_copy, getattr(self.controller, method), method))
-        if not (adapter.PREDATES_SPEC or stack.config.buffer_only):
+        if self.watches_pipelines and not stack.config.buffer_only:
             self.cache.init_load_back = partial(self._load_back, self.cache.init_load_back)
         self.copies: dict[str, dict[int, dict[str, list[int]]]] = {"write": {}, "load": {}}
         if stack.device == "cuda":
@@ -56,7 +57,7 @@ class Transfers:
             backend = self.controller.storage_backend
             backend.get = partial(self._access, "read", backend.get)
             backend.set = partial(self._access, "write", backend.set)
-        is_watched = stack.config.storage and stack.config.ranks == 1 and not adapter.PREDATES_SPEC
+        is_watched = stack.config.storage and stack.config.ranks == 1 and self.watches_pipelines
         self.pipelines = Pipelines(stack, log) if is_watched else None
         if stack.config.prefix_keys:
             backend.batch_exists = partial(self._query, backend.batch_exists)
@@ -122,8 +123,6 @@ class Transfers:
     def in_pipeline(self) -> dict[Pool, set[int]] | None:
         if not self.stack.config.storage:
             return {}
-        if adapter.PREDATES_SPEC:
-            return None if self.pending().keys() & {"prefetches", "storage items", "staging"} else {}
         queues = [getattr(self.controller, name).queue for name in (*_RESULT_QUEUES, *(q for q, _ in WORKERS.values()))]
         return slots_referred_to(self.cache, queues)
 

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
+from radixspec.differential.adapter.theirs import Storage
 from radixspec.differential.formats.config import Config
 from radixspec.models.state import FULL, MAMBA
+
+if TYPE_CHECKING:
+    from .build import Stack
 
 ALIGNMENT = 16  # bytes; SGLang's 4096 would round a tiny arena down to nothing
 
 
-def storage_of(config: Config, device: str, layers: dict[str, list[int]]) -> Any:
+def storage_of(config: Config, device: str, layers: dict[str, list[int]]) -> Storage:
     # Older releases have none of these.
     from sglang.srt.mem_cache.kv import build, decl
     from sglang.srt.mem_cache.kv.sizing import KVSizingInputs
@@ -62,12 +66,12 @@ def sub_pools_of(config: Config) -> dict[str, str]:
     return {component: f"window_{window}" for component, window in config.settings().windows.items()}
 
 
-def page_table(stack: Any, component: str) -> list[int]:
+def page_table(stack: Stack, component: str) -> list[int]:
     """By virtual page: the physical page, or -1."""
     return stack.band(component).ids.virtual_to_physical[:-1].tolist()  # type: ignore[no-any-return]
 
 
-def free_pages(stack: Any, component: str) -> tuple[range, list[int]]:
+def free_pages(stack: Stack, component: str) -> tuple[range, list[int]]:
     """The virtual pages, and those that are free. A window's page has the id of its Full page."""
     table = page_table(stack, component)
     if component in stack.sub_pools:
@@ -76,12 +80,12 @@ def free_pages(stack: Any, component: str) -> tuple[range, list[int]]:
     return range(band.min_page_index, len(table)), band.free_virtual_ids.tolist()
 
 
-def mapping(stack: Any, component: str) -> list[int]:
+def mapping(stack: Stack, component: str) -> list[int]:
     page, table = stack.config.page, page_table(stack, component)
     return [slot if table[slot // page] > 0 else 0 for slot in range(len(table) * page)]
 
 
-def accounting_errors(stack: Any) -> list[str]:
+def accounting_errors(stack: Stack) -> list[str]:
     """SGLang's own account of the arena's bytes, and ours of the page tables."""
     errors = [str(error) for error in stack.allocator.verify_byte_accounting()]
     for component in stack.kinds:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, ClassVar
+from typing import ClassVar
 from unittest.mock import patch
 
 import torch
@@ -25,7 +25,7 @@ class Baton:
         self.groups_made = [0, 0]
         # Ranks compare a digest of node ids, so each counts its own.
         self.node_counters = [UnifiedTreeNode.counter] * 2
-        self.offer: tuple[str, list[Any]] | None = None
+        self.offer: tuple[str, list[object]] | None = None
 
     def run(self, jobs: Sequence[Callable[[], None]]) -> None:
         Baton.active = self
@@ -62,7 +62,7 @@ class Baton:
         self.groups_made[self.rank] += 1
         return f"group {self.groups_made[self.rank]}"
 
-    def exchange(self, collective: str, value: Any) -> list[Any]:
+    def exchange(self, collective: str, value: object) -> list[object]:
         """Both ranks' values, by rank, once both have entered the same collective."""
         rank = self.rank
         if self.offer is None:
@@ -80,12 +80,12 @@ class Baton:
         return values
 
 
-def _all_reduce(tensor: torch.Tensor, op: Any, group: str) -> None:
+def _all_reduce(tensor: torch.Tensor, op: torch.distributed.ReduceOp, group: str) -> None:
     values = Baton.active.exchange(f"{op.name} of {tensor.numel()} values in {group}", tensor.clone())
     tensor.copy_({"MIN": torch.minimum, "MAX": torch.maximum, "SUM": torch.add}[op.name](*values))
 
 
-def _all_gather_object(gathered: list[Any], value: Any, group: str) -> None:
+def _all_gather_object(gathered: list[object], value: object, group: str) -> None:
     gathered[:] = Baton.active.exchange(f"a gather in {group}", value)
 
 

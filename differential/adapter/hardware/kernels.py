@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
 from unittest.mock import patch
 
 import torch
 from sglang.srt.environ import envs
+from sglang.srt.managers.cache_controller import HiCacheController
 
+from radixspec.differential.adapter.theirs import Params, Result
 from radixspec.differential.errors import CannotCheck
 from radixspec.differential.formats.config import Config
 
@@ -21,7 +22,7 @@ DELAY_CYCLES = 40_000_000
 _ran: set[str] = set()
 
 
-def _noted(name: str, kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _noted(name: str, kernel: Callable[..., Result], /, *args: Params, **kwargs: Params) -> Result:
     _ran.add(name)
     return kernel(*args, **kwargs)
 
@@ -43,7 +44,7 @@ def watched(config: Config, device: str) -> Iterator[None]:
         yield
 
 
-def delay_backups(controller: Any) -> None:
+def delay_backups(controller: HiCacheController) -> None:
     """Hold each copy to the host behind a delay kernel. SGLang has a switch of its own for loads."""
     start_writing = controller.start_writing
 

@@ -1,24 +1,25 @@
-"""Stand-ins for hardware, and every private SGLang name that the suite uses. docs/stand-ins.md lists them."""
+"""Stand-ins for hardware. docs/stand-ins.md lists them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from random import Random
 from types import SimpleNamespace
-from typing import Any
 from unittest.mock import patch
 
 import torch
 from sglang.srt.layers.attention.dsv4 import unified_kv_gate
-from sglang.srt.managers.cache_controller import HiCacheController
 from sglang.srt.mem_cache import memory_pool_host
 from sglang.srt.mem_cache.allocator import paged
 from sglang.srt.mem_cache.pool_host import base, common, mamba, mha, mla
 from sglang.srt.mem_cache.unified_cache.unified_tree_core import UnifiedTreeNode
-from sglang.srt.utils import poll_timer
+
+from radixspec.differential.adapter.theirs import Arguments, Params, Tensor
 
 from . import streams
+
+Replacement = tuple[object, str, object]  # an owner, the name of its attribute, and what stands in
 
 
 class Clock:
@@ -32,7 +33,9 @@ def _rows(indices: torch.Tensor, page_size: int) -> torch.Tensor:
     return (indices[::page_size, None] + torch.arange(page_size)).flatten()
 
 
-def _all_layers_to_host(src_ptrs: Any, dst_ptrs: Any, src_indices: Any, dst_indices: Any, page_size: int) -> None:
+def _all_layers_to_host(
+    src_ptrs: list[Tensor], dst_ptrs: list[Tensor], src_indices: Tensor, dst_indices: Tensor, page_size: int
+) -> None:
     rows, pages = _rows(src_indices, page_size), dst_indices[::page_size] // page_size
     layers = len(src_ptrs) // len(dst_ptrs)
 
@@ -45,7 +48,12 @@ def _all_layers_to_host(src_ptrs: Any, dst_ptrs: Any, src_indices: Any, dst_indi
 
 
 def _layer_to_device(
-    src_ptrs: Any, dst_ptrs: Any, src_indices: Any, dst_indices: Any, layer_id: int, page_size: int
+    src_ptrs: list[Tensor],
+    dst_ptrs: list[Tensor],
+    src_indices: Tensor,
+    dst_indices: Tensor,
+    layer_id: int,
+    page_size: int,
 ) -> None:
     rows, pages = _rows(dst_indices, page_size), src_indices[::page_size] // page_size
 
@@ -56,7 +64,9 @@ def _layer_to_device(
     streams.current_stream().submit(copy)
 
 
-def _layer_to_layer(src_layers: Any, dst_layers: Any, src_indices: Any, dst_indices: Any, page_size: int) -> None:
+def _layer_to_layer(
+    src_layers: list[Tensor], dst_layers: list[Tensor], src_indices: Tensor, dst_indices: Tensor, page_size: int
+) -> None:
     source_rows, target_rows = src_indices.clone(), dst_indices.clone()
 
     def copy() -> None:
@@ -74,18 +84,10 @@ _KERNELS = {
 }
 
 
-def timing() -> list[tuple[Any, str, Any]]:
-    """The case steps the storage workers and moves the clock, so that nothing depends on real time."""
-    return [
-        (HiCacheController, "_start_storage_worker", lambda self, name, target: None),
-        (poll_timer, "time", SimpleNamespace(perf_counter=lambda: Clock.now)),
-    ]
-
-
 @contextmanager
-def installed(device: str, ring: bool) -> Iterator[None]:
+def installed(device: str, ring: bool, timing: list[Replacement]) -> Iterator[None]:
     # SGLang keeps 10 GiB free for the rest of a server, which is not here, and which a laptop may not have.
-    replacements = [*timing(), (base, "HICACHE_HOST_MEMORY_RESERVE_BYTES", 0)]
+    replacements = [*timing, (base, "HICACHE_HOST_MEMORY_RESERVE_BYTES", 0)]
     if ring:
         replacements.append((unified_kv_gate, "is_unified_kv_triton", lambda: True))
     if device == "cpu":
@@ -111,7 +113,7 @@ def repeatable_addresses() -> Iterator[None]:
     """The Python core walks sets of nodes, whose order follows memory addresses. These are as arbitrary, but repeat."""
     addresses, create = Random(0), UnifiedTreeNode.__init__
 
-    def create_somewhere(node: Any, *args: Any, **kwargs: Any) -> None:
+    def create_somewhere(node: UnifiedTreeNode, *args: Params, **kwargs: Params) -> None:
         node.address = addresses.getrandbits(40)
         create(node, *args, **kwargs)
 
@@ -122,17 +124,17 @@ def repeatable_addresses() -> Iterator[None]:
 class OnCpu:
     """Stands in for a Triton kernel, which is launched as kernel[grid](...)."""
 
-    def __init__(self, function: Any) -> None:
+    def __init__(self, function: Callable[..., None]) -> None:
         self.function = function
 
-    def __getitem__(self, grid: Any) -> Any:
+    def __getitem__(self, grid: object) -> Callable[..., None]:
         return self.function
 
 
-def unified_allocation_kernels() -> AbstractContextManager[Any]:
+def unified_allocation_kernels() -> AbstractContextManager[object]:
     """The unified pool launches these Triton kernels on any device. SGLang has CPU twins for its other pools."""
 
-    def decode(ends: Any, last_slots: Any, free_pages: Any, out: Any, page: int) -> None:
+    def decode(ends: Tensor, last_slots: Tensor, free_pages: Tensor, out: Tensor, page: int) -> None:
         paged.alloc_decode_naive(ends, last_slots, free_pages, out, page, int(((ends - 1) % page == 0).sum()))
 
     extend = OnCpu(lambda *arguments: paged.alloc_extend_naive(*arguments, "cpu"))
@@ -141,11 +143,11 @@ def unified_allocation_kernels() -> AbstractContextManager[Any]:
     )
 
 
-def linker_clock() -> AbstractContextManager[Any]:
+def linker_clock() -> AbstractContextManager[object]:
     clock = SimpleNamespace(perf_counter=lambda: Clock.now)
     return patch("sglang.srt.mem_cache.unified_cache.unified_cache_linker.time", clock)
 
 
-def set_state_chunk(server_args: Any, size: int) -> None:
+def set_state_chunk(server_args: Arguments, size: int) -> None:
     """A server takes the larger of the model's chunk and the page."""
     server_args._mamba_cache_chunk_size = size

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any, TypeAlias
 
 import torch
 from sglang.srt.mem_cache.base_prefix_cache import InsertParams, MatchPrefixParams
 from sglang.srt.mem_cache.hicache_storage import PoolTransfer
 from sglang.srt.mem_cache.radix_cache import RadixKey
 
-from radixspec.differential.adapter.directed.build import TYPES, Stack, build, configured
+from radixspec.differential.adapter.directed.build import TYPES, Stack, build
+from radixspec.differential.adapter.directed.launch import configured
 from radixspec.differential.adapter.record.memory import HOST_POOL_NAMES
 from radixspec.differential.adapter.record.names import radix_key
+from radixspec.differential.adapter.theirs import Action, Core
 from radixspec.differential.formats.config import RING_COMPRESSION, Config
 from radixspec.models.state import MAMBA, SWA
 
@@ -21,8 +22,6 @@ from .apart import lasting
 
 # A node's length, and where its Full KV, its SWA and its state are: "d" on the device, "h" on the host.
 PathNode = tuple[int, str, str, str]
-Core: TypeAlias = Any  # SGLang's tree core, in Python or in Rust
-Action: TypeAlias = Any  # what a core asks of its controller
 
 
 @cache

@@ -9,12 +9,13 @@ from sglang.srt.mem_cache.base_prefix_cache import InsertParams
 from sglang.srt.mem_cache.unified_cache import cache_action
 
 from radixspec.differential.adapter.directed.build import TYPES
+from radixspec.differential.adapter.theirs import Action, Core
 from radixspec.invariants.proofs.evidence import Inputs
 from radixspec.invariants.proofs.spans import holds
 from radixspec.invariants.proofs.symbols import Outputs, Value, choose, is_symbolic
 from radixspec.models.state import FULL, SWA
 
-from .bare import Action, Core, grow, insert, stack_for
+from .bare import grow, insert, stack_for
 from .lifted import key_of, slots_of
 
 _WINDOW = 4

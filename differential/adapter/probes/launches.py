@@ -10,7 +10,9 @@ from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.runtime_context import override_platform
 from sglang.srt.server_args import ServerArgs
 
-from radixspec.differential.adapter.directed.build import build, configured
+from radixspec.differential.adapter import release
+from radixspec.differential.adapter.directed.build import build
+from radixspec.differential.adapter.directed.launch import configured
 from radixspec.differential.formats.config import Config
 from radixspec.invariants.proofs.evidence import Inputs
 from radixspec.invariants.proofs.symbols import Value
@@ -46,7 +48,7 @@ def _model_folder() -> str:
 
 def resolve(**fields: Value) -> Inputs:
     launch = Launch(**fields)
-    arguments = ServerArgs(
+    arguments = release.adapted(ServerArgs)(
         model_path=_model_folder(),
         device="cuda",
         enable_hierarchical_cache=launch.hicache,
@@ -56,7 +58,7 @@ def resolve(**fields: Value) -> Inputs:
         **{argument: fields[name] for name, argument in _ARGUMENTS.items() if fields[name] not in ("unset", "none")},
     )
     try:
-        with override_platform(is_integrated_gpu=launch.integrated_gpu):
+        with release.adapted(override_platform)(is_integrated_gpu=launch.integrated_gpu):
             arguments.resolve_once()
     except (ValueError, NotImplementedError) as refusal:
         return {"starts": False, "refusal": str(refusal)}

@@ -14,6 +14,7 @@ from sglang.srt.mem_cache.hicache_storage import PoolName
 from sglang.srt.runtime_context import get_context, get_parallel
 
 from radixspec.differential.adapter.directed.build import TYPES
+from radixspec.differential.adapter.directed.pools import Pools
 from radixspec.invariants.proofs.evidence import Inputs
 from radixspec.invariants.proofs.symbols import Value
 from radixspec.models.launch.layouts import Layout
@@ -70,7 +71,7 @@ def _settings_watched(given: Layout, unknown: set[str]) -> Iterator[None]:
 
 
 @cache
-def _pools_of_kind(kind: Layout) -> servers.Pools:
+def _pools_of_kind(kind: Layout) -> Pools:
     with servers.launched(kind, "python"):
         return servers.pools_of(kind)
 
@@ -91,7 +92,7 @@ def build_layout(core: str, **fields: Value) -> Inputs:
     with servers.launched(layout, core) as server_args:
         pools = servers.pools_of(layout)
         try:
-            cache = servers.build_cache(server_args, layout, pools, core)
+            cache = servers.build_cache(server_args, layout, servers.config_of(layout), pools, core)
         except (ValueError, NotImplementedError) as refusal:
             return {"built": False, "refusal": str(refusal)}
         length = 2 * layout.page

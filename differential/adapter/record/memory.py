@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from types import ModuleType
 
 import numpy
 import torch
 from sglang.srt.mem_cache.hicache_storage import PoolName
 
-from radixspec.differential.adapter.directed.build import Stack, layers_of
+from radixspec.differential.adapter.directed.build import Stack
+from radixspec.differential.adapter.directed.pools import layers_of
+from radixspec.differential.adapter.theirs import Tensor
 from radixspec.differential.formats.config import RING_COMPRESSION
 from radixspec.invariants.activities import Content
 from radixspec.invariants.observation import Pool
@@ -21,7 +23,7 @@ HOST_POOL_NAMES = {FULL: PoolName.KV, SWA: PoolName.SWA, MAMBA: PoolName.MAMBA}
 COMPONENTS_BY_POOL = {name: component for component, name in HOST_POOL_NAMES.items()}
 _TORN = -1
 # A torch tensor, or for narrow rows on CPU its numpy view, on which the same calls take a third of the time.
-Array = Any
+Array = Tensor
 
 
 @dataclass
@@ -80,7 +82,7 @@ class VirtualLanes(Lanes):
         return super().decode(buffers)[:, self._physical(self._array(range((len(self.table) - 1) * self.page)))]
 
 
-def _library(array: Array) -> Any:
+def _library(array: Array) -> ModuleType:
     return numpy if isinstance(array, numpy.ndarray) else torch
 
 

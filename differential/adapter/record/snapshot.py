@@ -6,18 +6,19 @@ import contextlib
 import io
 import os
 import re
+from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import torch
 from sglang.srt.disaggregation import kv_events
 from sglang.srt.mem_cache.unified_cache.components import CacheTransferPhase
 from sglang.srt.mem_cache.unified_cache.unified_tree_core import UnifiedTreeCore
 
-from radixspec.differential import adapter
+from radixspec.differential.adapter import release
 from radixspec.differential.adapter.directed import unified
 from radixspec.differential.adapter.directed.build import Stack
 from radixspec.differential.adapter.recorder import slots_of
+from radixspec.differential.adapter.theirs import Allocator, Core, Kind, Receipt, Req
 from radixspec.differential.errors import CannotCheck
 from radixspec.invariants.observation import KvEvent, LockView, NodeView, Pool, PoolView, RequestView
 from radixspec.models.state import DEVICE, FULL, HOST, MAMBA, SWA, Prefix, Slots
@@ -34,7 +35,7 @@ def _capture_file(process: int) -> int:
     return os.memfd_create("core-output")
 
 
-def printed_by(action: Any) -> str:
+def printed_by(action: Callable[[], object]) -> str:
     """The Python core prints through sys.stdout, and the Rust core to descriptor 1."""
     file, original = _capture_file(os.getpid()), os.dup(1)
     os.lseek(file, 0, os.SEEK_SET)
@@ -54,7 +55,7 @@ def read_tree(stack: Stack, name: Names) -> dict[Prefix, NodeView]:
     if not listed:
         raise CannotCheck(
             "the core's pretty_print() no longer lists nodes as '[id] length full_lock=N'. "
-            "Teach differential/adapter/snapshot.py its new form."
+            "Teach differential/adapter/record/snapshot.py its new form."
         )
     kinds = list(stack.kinds.items())
     nodes = {}
@@ -73,7 +74,7 @@ def read_tree(stack: Stack, name: Names) -> dict[Prefix, NodeView]:
     return nodes
 
 
-def _host_slots(core: Any, node_id: int, kinds: list[tuple[str, Any]]) -> dict[Pool, Slots]:
+def _host_slots(core: Core, node_id: int, kinds: list[tuple[str, Kind]]) -> dict[Pool, Slots]:
     slots = {}
     if core.is_backuped(node_id):
         slots[HOST, FULL] = slots_of(core.build_storage_backup_spec(node_id, False).host_value)
@@ -88,6 +89,8 @@ def _host_slots(core: Any, node_id: int, kinds: list[tuple[str, Any]]) -> dict[P
 
 def misplaced(stack: Stack, name: Names, nodes: list[Prefix]) -> list[Prefix]:
     """Names are inferred from keys, so each is confirmed by the core's read-only match."""
+    if not release.matches_read_only:
+        return []
     nodes = nodes[:: -1 - len(nodes) // MOST_NODES_CONFIRMED]
     reached = (stack.cache.tree_core.match_full_device_prefix(key_for(prefix)) for prefix in nodes)
     return [
@@ -108,7 +111,7 @@ def read_sizes(stack: Stack) -> dict[str, tuple[int, int]]:
     return sizes
 
 
-def read_tallies(stack: Stack) -> dict[str, Any]:
+def read_tallies(stack: Stack) -> dict[str, object]:
     """The summaries that the scheduler's leak checks and the KV canary ask for."""
     core = stack.cache.tree_core
 
@@ -126,38 +129,29 @@ def read_tallies(stack: Stack) -> dict[str, Any]:
     }
 
 
-def read_request(stack: Stack, request: Any) -> RequestView:
+def read_request(stack: Stack, request: Req) -> RequestView:
     kv = request.kv
     row = stack.rows.req_to_token[kv.req_pool_idx, : kv.kv_allocated_len] if kv.holds_kv else None
     states: tuple[int, ...] = (int(kv.mamba_pool_idx),) if kv.holds_mamba else ()
     states += tuple(slot for slot in slots_of(kv.mamba_ping_pong_track_buffer) if slot >= 0)
-    floors = {SWA: floor_of(kv)}
+    floors = {SWA: release.window_floor(request)}
     if stack.config.unified:
         floors = {window: int(kv.get_evicted_seqlen(sub_pool)) for window, sub_pool in stack.sub_pools.items()}
     return RequestView(slots_of(row), kv.cache_protected_len if kv.holds_kv else 0, floors, states)
 
 
-def floor_of(kv: Any) -> int:
-    return int(kv.get_evicted_seqlen(SWA))
-
-
 def lock_view(
-    stack: Stack, name: Names, holder: str, node: int, receipt: Any, tier: str, released: bool = False
+    stack: Stack, name: Names, holder: str, node: int, receipt: Receipt, tier: str, released: bool = False
 ) -> LockView:
-    held = {component for component, kind in stack.kinds.items() if kind not in receipt.skipped_lock_components}
-    if released:
-        held &= {FULL}
-    if tier == HOST and stack.kinds[FULL] not in receipt.component_host_lock_uuids:
-        held -= {FULL}
-    return LockView(holder, name(node), tier, frozenset(held))
+    return LockView(holder, name(node), tier, frozenset(release.components_held(stack, receipt, tier, released)))
 
 
 def transfer_locks(stack: Stack, name: Names) -> list[LockView]:
     cache = stack.cache
     # With host-only states, several loads can share an anchor.
     loads = [it for some in cache.ongoing_load_back.values() for it in (some if isinstance(some, list) else [some])]
-    receipts: list[Any] = [
-        *(("a backup", *queued, DEVICE) for queued in cache.queued_backups.items()),
+    receipts: list[tuple[str, int, Receipt, str]] = [
+        *(("a backup", node, receipt, DEVICE) for node, receipt in cache.queued_backups.items()),
         *(("a backup", it.node_id, it.lock_params, DEVICE) for it in cache.ongoing_write_through.values()),
         *(("a load-back", it.node_id, it.lock_params, DEVICE) for it in loads),
         *(("a load-back", it.node_id, it.host_lock_params, HOST) for it in loads),
@@ -170,7 +164,7 @@ def transfer_locks(stack: Stack, name: Names) -> list[LockView]:
             ("a prefetch", it.anchor_node_id, it.anchor_lock, DEVICE) for it in cache.linker.prefetches.values()
         ]
     pins = []
-    if (pipeline := cache.buffer_pipeline) and not adapter.PREDATES_SPEC:
+    if (pipeline := cache.buffer_pipeline) and release.shows_staging_locks:
         writes = pipeline.ongoing_write_through.values()
         receipts += [("a staged write", it.intent.snapshot.node_id, it.lock_params, DEVICE) for it in writes]
         anchors = (name(pin.node_id) for pin in pipeline.anchor_locks.values())
@@ -178,7 +172,7 @@ def transfer_locks(stack: Stack, name: Names) -> list[LockView]:
     return pins + [lock_view(stack, name, *entry) for entry in receipts if entry[2] is not None]
 
 
-def device_allocators(stack: Stack) -> dict[str, Any]:
+def device_allocators(stack: Stack) -> dict[str, Allocator]:
     """None in a unified pool, where no component has room of its own."""
     allocator = stack.allocator
     if stack.config.unified:

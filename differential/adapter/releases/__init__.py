@@ -1,9 +1,12 @@
-"""Releases from 0.5.19 on that predate the spec. The rest of the adapter knows only the newest interface.
+"""How releases of SGLang differ. Each difference is chosen by what the target offers, and never by its version."""
 
-These modules give an older SGLang the names that it lacks. Each is added only where the target does not offer it.
-"""
+from __future__ import annotations
 
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .newest import Release
 
 _CAME_WITH_THE_SPEC = (
     "managers/req.py",
@@ -12,18 +15,19 @@ _CAME_WITH_THE_SPEC = (
 )
 
 
-def adapt() -> bool:
-    """Whether the target is older. Any one newer module says no, so that a rename cannot switch the spec off."""
+def release_of_target() -> Release:
+    """Any one newer module says that it is not older, so that a rename cannot switch the spec off."""
     import sglang
 
     if any(Path(sglang.__path__[0], "srt", file).exists() for file in _CAME_WITH_THE_SPEC):
-        return False
-    from . import modules
+        from .newest import Release
 
-    modules.provide()
-    from . import building, cores, serving
+        return Release()
+    from .older.modules import lend_modules
 
-    building.adapt()
-    cores.adapt()
-    serving.adapt()
-    return True
+    lend_modules()
+    from .older.attributes import lend_attributes
+    from .older.release import OlderRelease
+
+    lend_attributes()
+    return OlderRelease()

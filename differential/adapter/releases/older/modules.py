@@ -5,18 +5,24 @@ from contextlib import nullcontext
 from importlib import import_module
 from importlib.util import find_spec
 from types import SimpleNamespace
-from typing import Any
 
 from sglang.srt.environ import envs
 from sglang.srt.managers import schedule_batch, schedule_policy
 from sglang.srt.mem_cache import common
+
+from radixspec.differential.adapter.theirs import (
+    Cache,
+    Params,
+    Req,
+    Result,
+)
 
 from .lending import accepted, lend, lend_module
 
 _RING_SWITCH = "sglang.kernels.ops.attention.dsv4.unified_kv_kernels.env_gate"
 
 
-def release(request: Any, cache: Any, checkpoint: bool) -> None:
+def release(request: Req, cache: Cache, checkpoint: bool) -> None:
     function = common.release_kv_cache
     function(request, cache, **accepted(function, checkpoint=checkpoint, is_insert=checkpoint))
 
@@ -24,22 +30,22 @@ def release(request: Any, cache: Any, checkpoint: bool) -> None:
 class Retirer:
     """What these releases' schedulers do when a request ends."""
 
-    def __init__(self, tree_cache: Any, **_: Any) -> None:
+    def __init__(self, tree_cache: Cache, **_: Params) -> None:
         self.cache = tree_cache
 
-    def release(self, request: Any, checkpoint: bool) -> None:
+    def release(self, request: Req, checkpoint: bool) -> None:
         release(request, self.cache, checkpoint)
 
-    def abort(self, request: Any) -> None:
+    def abort(self, request: Req) -> None:
         if self.cache.cache_controller is not None:
             self.cache.release_aborted_request(request.cache_request_handle)
         if request.kv.holds_kv or request.kv.holds_mamba:
             self.release(request, checkpoint=False)
 
-    def abort_retracted(self, request: Any, reason: Any) -> None:
+    def abort_retracted(self, request: Req, reason: Params) -> None:
         """The batch has released it already."""
 
-    def retract(self, request: Any, evict_for_req_count: int, offload_kv: bool) -> None:
+    def retract(self, request: Req, evict_for_req_count: int, offload_kv: bool) -> None:
         schedule_batch.release_req(
             req=request,
             remaing_req_count=evict_for_req_count,
@@ -50,19 +56,19 @@ class Retirer:
         )
 
 
-def _checkpoint(request: Any, cache: Any) -> None:
+def _checkpoint(request: Req, cache: Cache) -> None:
     common.maybe_cache_unfinished_req(request, cache, chunked=len(request.get_fill_ids()) < request.seqlen_at_prefill)
 
 
-def _prefetch_end(cache: Any, request: Any, end: int) -> int:
+def _prefetch_end(cache: Cache, request: Req, end: int) -> int:
     return int(request._compute_max_prefix_len(end + 1))
 
 
-def _unused(*arguments: Any, **options: Any) -> Any:
+def _unused(*arguments: Params, **options: Params) -> Result:
     return SimpleNamespace(bind_window_retention=_unused, tree_slots=_unused)
 
 
-def provide() -> None:
+def lend_modules() -> None:
     lend_module("managers.req", Req=schedule_batch.Req)
     lend_module("managers.req_types", FINISH_LENGTH=schedule_batch.FINISH_LENGTH)
     admission = {"PrefillAdder": schedule_policy.PrefillAdder, "AddReqResult": schedule_policy.AddReqResult}
