@@ -7,11 +7,20 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from radixspec.models.events import CommitLoad, DropSubtree, EvictHost, FinishInner, Insert, InsertHost, StartEviction
+from radixspec.models.events import (
+    CommitLoad,
+    DropSubtree,
+    EvictHost,
+    FinishInner,
+    Insert,
+    InsertHost,
+    Match,
+    StartEviction,
+)
 from radixspec.models.state import DEVICE, FULL, HOST, MAMBA, SWA, Prefix
 from radixspec.models.tree.match import window_step
 
-from .activities import Admission, Content, Eviction
+from .activities import Admission, Content, Eviction, Lookup, Prefetch
 from .history import Step
 from .positions import cached_positions, leads_to
 
@@ -78,6 +87,15 @@ def of_a_wasted_fetch(step: Step, fetched: InsertHost) -> Iterator[str]:
     is_dropped = result.filled is None and result.already_cached == result.length > 0
     if step.serving.tree.write_back and is_dropped and not was_on_host:
         yield "fetched Full is already on the device"
+
+
+def of_a_misplaced_prefetch(step: Step, prefetch: Prefetch) -> Iterator[str]:
+    lookup = [it for it in step.of(Lookup) if it.request == prefetch.request][-1]
+    for found in (match.result for match in lookup.within(Match)):
+        on_host = cached_positions(step.before, found.best, (HOST,))[FULL]
+        left_out = set(range(found.device_length, len(found.best.units))) - on_host
+        if step.serving.tree.write_back and left_out and prefetch.start + len(left_out) == len(found.best.units):
+            yield "the host hit leaves out Full KV that is on the device alone"
 
 
 def of_a_gap_in_the_keys(anchors: set[tuple[int, int]], told: int, place: int, page: int) -> Iterator[str]:

@@ -16,14 +16,15 @@ class _Wait(Enum):
 class Deadlines:
     def __init__(self) -> None:
         self.waits: dict[str, _Wait] = {}
-        self.clock_has_moved = False
+        self.have_waited: set[str] = set()
+        self.may_be_late: set[str] = set()  # the clock has moved since they first waited
 
     def is_overdue(self, request: str) -> bool:
         return self.waits.get(request) is _Wait.SEEN_LATE
 
     def follow(self, step: Step) -> None:
         if step.operation == "wait":
-            self.clock_has_moved = True
+            self.may_be_late |= self.have_waited
             self._move(_Wait.TIMED, _Wait.LATE)
         elif step.has(Poll):
             self._move(_Wait.LATE, _Wait.SEEN_LATE)
@@ -32,6 +33,7 @@ class Deadlines:
                 self.waits[call.request] = _Wait.BEGUN
             elif isinstance(call, PrefetchProgress) and not call.done and self.waits.get(call.request) is _Wait.BEGUN:
                 self.waits[call.request] = _Wait.TIMED
+        self.have_waited.update(call.request for call in step.of(PrefetchProgress) if not call.done)
         if any(work.worker == "read" for work in step.of(StorageWork)):
             self.waits.clear()  # a prefetch that has been read is let finish
 

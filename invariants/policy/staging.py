@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 from radixspec.invariants import activities as on
 from radixspec.invariants.deadlines import Deadlines
+from radixspec.invariants.doubts import Reads, share_a_path
 from radixspec.invariants.history import Step
 from radixspec.invariants.observation import describe
 from radixspec.invariants.positions import after_a_hit, cached_positions, full_reach, stored_positions, usable_length
 from radixspec.invariants.violation import LABELS, Violation, policy
 from radixspec.models.events import EvictHost, Reset
-from radixspec.models.state import DEVICE, FULL, HOST
+from radixspec.models.state import DEVICE, FULL, HOST, Prefix
 from radixspec.models.tiers import staging
 
 CHECK = "staging"
@@ -21,27 +22,27 @@ class Staging:
         self.is_timed, self.deadlines = prefetch_policy == "timeout", Deadlines()
         self.starts: dict[str, int] = {}  # by request: where its staged tokens begin
         self.parked: set[str] = set()  # the requests whose hits have waited for room
-        self.is_undisturbed = True  # so SGLang knows exactly what storage holds
+        self.reads = Reads()
+        self.disturbed: set[Prefix | None] = set()  # the pages of which SGLang may not know whether they are stored
         self.written: set[str] = set()
         self.stored_full: dict[str, int] = {}  # by request: how far storage had its Full KV when its prefetch began
         self.answered: set[str] = set()  # those of them whose prefetch has ended
 
     def check(self, step: Step) -> Iterator[Violation]:
-        self.is_undisturbed &= not step.has(on.StorageFailure, on.PageLost, Reset)
+        self.disturbed.update(self.reads.broken_off(step), _failed_or_lost(step))
+        if step.has(Reset):
+            self.written.clear()
         for call in step.calls:
             match call:
                 case on.Admission() if call.fetches_again:
                     if step.history.on_device[call.request] >= self.starts[call.request]:
                         summary = f"request {call.request} fetches again what it has staged and can use"
                         yield policy(CHECK, "needless refetch", summary)
-                case on.PrefetchProgress(done=True):
-                    # A read that is cut short makes SGLang doubt the pages that it did not get to.
-                    self.is_undisturbed &= not call.was_fetching
                 case on.StagePrefetch():
                     self.starts[call.request] = call.start
                     yield from self._stages_what_is_missing(step, call)
                 case on.PrefetchDropped() if not (
-                    call.is_retried or (self.is_timed and self.deadlines.clock_has_moved)
+                    call.is_retried or (self.is_timed and call.request in self.deadlines.may_be_late)
                 ):
                     yield from _is_not_worth_a_retry(step, call)
                 case on.PrefetchParked():
@@ -52,7 +53,7 @@ class Staging:
                     yield from _is_deferred_for_room(call)
                 case on.StagedWrite():
                     yield from _keeps_its_budget(step, call)
-                case on.WriteToStorage():
+                case on.WriteToStorage() if step.serving.tree.buffer_only and call.hashes:
                     yield from self._is_wanted(step, call.hashes)
         self.deadlines.follow(step)
         if step.serving.tree.buffer_only and step.serving.tree.window and not step.serving.tree.state_grid:
@@ -95,12 +96,12 @@ class Staging:
             yield policy(CHECK, "pin", f"{summary}, and the cap is {cap}")
 
     def _is_wanted(self, step: Step, hashes: list[str]) -> Iterator[Violation]:
-        if step.serving.tree.buffer_only and hashes:
-            step.history.tally.count("staging: a write is needed", self.is_undisturbed)
-        if step.serving.tree.buffer_only and hashes and self.is_undisturbed:
-            stored, page = step.after.stored, step.serving.tree.page
-            first = (it for name, it in stored.items() if name.startswith(hashes[0]) and it.component == FULL)
-            key = step.page_of(stamp for it in first for stamp in it.stamps)
+        stored, page = step.after.stored, step.serving.tree.page
+        first = (it for name, it in stored.items() if name.startswith(hashes[0]) and it.component == FULL)
+        key = step.page_of(stamp for it in first for stamp in it.stamps)
+        is_judged = not any(key is None or share_a_path(it, key) for it in self.disturbed)
+        step.history.tally.count("staging: a write is needed", is_judged)
+        if is_judged:
             if self.written.issuperset(hashes):
                 yield policy(CHECK, "needless write", f"{len(hashes)} Full pages are stored a second time")
             elif key and full_reach(stored_positions(stored.values(), key, page), len(key.units)) < len(key.units):
@@ -127,6 +128,14 @@ class Staging:
         if step.operation == "settle" and "prefetches" not in step.after.pending:
             self.answered.update(self.stored_full)
         self.answered &= self.stored_full.keys()
+
+
+def _failed_or_lost(step: Step) -> Iterator[Prefix | None]:
+    yield from (step.page_of(failure.stamps) for failure in step.of(on.StorageFailure))
+    if step.has(on.PageLost):
+        # A ring's page is several files, and the loss of one does not show.
+        lost = [step.page_of(it.stamps) for name, it in step.before.stored.items() if name not in step.after.stored]
+        yield from lost if step.serving.tree.gated else [None]
 
 
 def _is_not_worth_a_retry(step: Step, dropped: on.PrefetchDropped) -> Iterator[Violation]:

@@ -12,7 +12,6 @@ from radixspec.invariants.positions import (
     cached_positions,
     leads_to,
     restorable,
-    stored_positions,
     usable_length,
 )
 from radixspec.invariants.violation import Violation, contract
@@ -29,6 +28,7 @@ class Owed:
 
     key: Prefix
     start: int  # what the tree had of it
+    is_staged: bool = False  # it has its host slots
     has_ended: bool = False
     facts: tuple[str, ...] = ()
 
@@ -54,14 +54,19 @@ class Prefetches:
         for name, owed in list(self.owed.items()):
             if not step.serving.tree.buffer_only and owed.is_cached_in(step.after, step):
                 self._settle(step, name, is_judged=True)  # hits-kept judges the rest
-            elif self._is_defeated(step, name, owed):
-                self._settle(step, name, is_judged=False)
             elif step.operation == "settle" and "prefetches" not in step.after.pending:
                 owed.has_ended = True
+            else:
+                self._lower(step, name, self._still_owed(step, owed))
 
     def _settle(self, step: Step, name: str, is_judged: bool) -> None:
         del self.owed[name]
         step.history.tally.count(RULE, is_judged)
+
+    def _lower(self, step: Step, name: str, length: int) -> None:
+        self.owed[name].key = self.owed[name].key.cut(length)
+        if length <= self.owed[name].start:
+            self._settle(step, name, is_judged=False)
 
     def _promise(self, step: Step, prefetch: on.Prefetch) -> None:
         key, start = step.history.keys[prefetch.request], prefetch.start
@@ -71,72 +76,80 @@ class Prefetches:
         length = restorable(step, step.before, key, start)
         pool = step.after.pools[HOST, FULL]
         can_be_staged = not step.serving.tree.buffer_only or length - start <= len(pool.pages) * pool.page
-        if length > start and not (is_trusting and length < len(key.units)) and prefetch.request not in self.owed:
-            self.owed[prefetch.request] = Owed(key.cut(length), start)
-            if prefetch.throttled or not can_be_staged:
-                self._settle(step, prefetch.request, is_judged=False)
+        # SGLang says itself whether it holds prefetches back. That is believed only while there are others.
+        has_others = bool(step.before.pending) or prefetch is not step.of(on.Prefetch)[0]
+        is_whole = length == len(key.units) or not is_trusting
+        if length > start and is_whole and can_be_staged and not (prefetch.throttled and has_others):
+            facts = tuple(causes.of_a_misplaced_prefetch(step, prefetch))
+            self.owed.setdefault(prefetch.request, Owed(key.cut(length), start, facts=facts))
 
     def _follow(self, step: Step, call: object) -> Iterator[Violation]:
         match call:
             case on.Lookup() if call.request in self.owed and not step.serving.tree.buffer_only:
                 if any(leads_to(self.owed[call.request].key, match.result.best) for match in call.within(Match)):
                     self._settle(step, call.request, is_judged=True)
+            case on.PrefetchProgress(was_fetching=True) if call.request in self.owed:
+                if self.policy == "timeout" and call.request in self.deadlines.may_be_late:
+                    self._settle(step, call.request, is_judged=False)  # its deadline has cut it short
             case on.Admission(admitted=True) if call.request in self.owed:
                 yield from self._collect(step, call, self.owed[call.request])
             case on.Abort():
                 self.owed.pop(call.request, None)
             case on.StorageFailure(access="read"):
-                # All that one read was to bring is lost, also for a request that counts on only the head of it.
-                page = step.page_of(call.stamps)
-                for name in list(self.owed):
-                    if page is None or leads_to(page, step.history.keys[name]):
-                        self._settle(step, name, is_judged=False)
-            case on.Poll():
-                self._excuse_what_found_no_room(step, call)
+                self._lose_page(step, step.page_of(call.stamps))
+            case on.PageLost():
+                for file in step.before.stored.keys() - step.after.stored.keys():
+                    self._lose_page(step, step.page_of(step.before.stored[file].stamps))
+            case on.Poll() if any(eviction.fell_short for eviction in call.within(EvictHost)):
+                # The host had no room for all of them.
+                ends = {staged.request: staged.end for staged in call.within(on.StagePrefetch)}
+                for name in [name for name, owed in self.owed.items() if not owed.is_staged]:
+                    self._lower(step, name, ends.get(name, 0))
+            case on.StagePrefetch() if call.request in self.owed:
+                self.owed[call.request].is_staged = True
             case InsertHost():
-                for name, owed in list(self.owed.items()):
-                    if leads_to(owed.key, call.key) and _is_evicted_at_once(step, call):
+                for name in [name for name, owed in self.owed.items() if leads_to(owed.key, call.key)]:
+                    self.owed[name].facts += tuple(causes.of_a_wasted_fetch(step, call))
+                    if _is_evicted_at_once(step, call):
                         self._settle(step, name, is_judged=False)
-                    elif leads_to(owed.key, call.key):
-                        owed.facts = tuple(causes.of_a_wasted_fetch(step, call))
+
+    def _lose_page(self, step: Step, page: Prefix | None) -> None:
+        """Full KV alone is of use up to the page before. With a window or a state, a read is all or nothing."""
+        settings = step.serving.tree
+        for name, owed in list(self.owed.items()):
+            is_read = page is None or (len(page.units) > owed.start and leads_to(page, step.history.keys[name]))
+            if is_read and not owed.has_ended:
+                is_divisible = len(settings.components) == 1
+                self._lower(step, name, len(page.units) - settings.page if page and is_divisible else 0)
 
     def _collect(self, step: Step, admission: on.Admission, owed: Owed) -> Iterator[Violation]:
         name, length = admission.request, len(owed.key.units)
-        is_restored = admission.hit >= length
-        has_waited = owed.has_ended or self.policy != "best_effort"
-        lacked_room = any(eviction.shortfall for eviction in admission.within(on.Eviction))
-        is_judged = is_restored or (has_waited and not lacked_room and not self._is_defeated(step, name, owed))
-        self._settle(step, name, is_judged)
-        if is_judged and not is_restored:
+        if admission.hit >= length:
+            self._settle(step, name, is_judged=True)
+        elif self.policy == "best_effort" and not owed.has_ended:
+            del self.owed[name]  # a request that does not wait is owed nothing
+        elif any(it.shortfall for it in admission.within(on.Eviction)) or self._still_owed(step, owed) < length:
+            self._settle(step, name, is_judged=False)
+        else:
+            self._settle(step, name, is_judged=True)
             summary = f"request {name} hits {admission.hit} tokens of {describe(owed.key)}; {length} are stored"
             yield contract(CHECK, "not restored", summary, facts=owed.facts)
 
-    def _is_defeated(self, step: Step, name: str, owed: Owed) -> bool:
-        """Its deadline passed, or storage or the tree lost a part of this very prefix."""
-        if self.policy == "timeout" and step.operation == "wait" and not owed.has_ended:
-            return True
-        key = step.history.keys[name]  # a read fails as a whole if a page beyond what is owed goes missing
-        if step.has(on.PageLost):
-            gone = [page for file, page in step.before.stored.items() if file not in step.after.stored]
-            return any(stored_positions(gone, key, step.serving.tree.page).values())
-        if step.before.nodes == step.after.nodes:
-            return False
-        before, after = (cached_positions(it, owed.key, (DEVICE, HOST)) for it in (step.before, step.after))
-        return any(before[component] - after[component] for component in before)
-
-    def _excuse_what_found_no_room(self, step: Step, poll: on.Poll) -> None:
-        if any(call.fell_short for call in poll.within(EvictHost)):
-            staged = {call.request: call.end for call in poll.within(on.StagePrefetch)}
-            for name, owed in list(self.owed.items()):
-                if staged.get(name, 0) < len(owed.key.units):
-                    self._settle(step, name, is_judged=False)
+    def _still_owed(self, step: Step, owed: Owed) -> int:
+        """The tree may lose a part of this very prefix. Only buffer_only then reads it again, if storage has it."""
+        if step.before.nodes != step.after.nodes:
+            before, after = (cached_positions(it, owed.key, (DEVICE, HOST)) for it in (step.before, step.after))
+            if any(before[component] - after[component] for component in before):
+                start = usable_length(after, step.serving.tree, len(owed.key.units))
+                return restorable(step, step.after, owed.key, start) if step.serving.tree.buffer_only else 0
+        return len(owed.key.units)
 
     def _waits(self, step: Step) -> Iterator[Violation]:
         is_fetching = "prefetches" in step.before.pending or step.has(on.Prefetch)
         renewed = {call.request for call in step.of(on.Prefetch)}
         for call in step.of(on.PrefetchProgress):
             name, is_timed = call.request, self.policy == "timeout"
-            may_stop = self.policy == "best_effort" or (is_timed and self.deadlines.clock_has_moved)
+            may_stop = self.policy == "best_effort" or (is_timed and name in self.deadlines.may_be_late)
             if call.done and (call.is_fetching or (call.was_fetching and not may_stop)):
                 yield contract("staging", "wait cut short", f"request {name} goes on while its prefetch is under way")
             reasons = {

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from radixspec.invariants import causes
 from radixspec.invariants.activities import KeyChain, PageLost, Prefetch, StorageFailure, WriteToStorage
+from radixspec.invariants.doubts import Reads, share_a_path
 from radixspec.invariants.history import Step
 from radixspec.invariants.observation import HASH_DIGITS, StoredPage, describe
-from radixspec.invariants.positions import cached_positions, leads_to, stored_positions
+from radixspec.invariants.positions import cached_positions, stored_positions
 from radixspec.invariants.stamps import stamps_of
 from radixspec.invariants.violation import LABELS, Violation, contract
 from radixspec.models.events import FREES_ON_DEVICE, CommitBackup, Insert, PathCap, Reset
@@ -37,6 +38,8 @@ class Writes:
         self.queued: set[tuple[Prefix, int]] = set()  # each node with its length, since staging was last idle
         self.lost: list[StoredPage] = []  # and no query has shown that yet
         self.failed: list[Prefix | None] = []
+        self.reads = Reads()
+        self.doubted: list[Prefix] = []  # since the pipelines were last idle
         self.queries: dict[str, set[int]] = {}  # by request: the stamps that its prefetch asks for
 
     def check(self, step: Step) -> Iterator[Violation]:
@@ -47,7 +50,7 @@ class Writes:
         for failure in step.of(StorageFailure):
             if failure.access == "write":
                 self.failed.append(page := step.page_of(failure.stamps))
-                self._call_off(step, [write for write in self.owed if _share_a_path(page, write.key)])
+                self._call_off(step, [write for write in self.owed if share_a_path(page, write.key)])
         yield from self._collect(step)
         yield from self._key_chains_start_at_the_root(step)
         for write in step.of(WriteToStorage):
@@ -86,9 +89,13 @@ class Writes:
             # A query may yet show that a page above it is gone, and a write below a gap is dropped.
             is_below_a_gap = stored_positions(self.lost, write.key, page)[FULL]
             # A window or a state is taken for stored once its Full page is, also if its own write failed.
-            is_taken_for_stored = write.component != FULL and any(_share_a_path(it, write.key) for it in self.failed)
+            is_taken_for_stored = write.component != FULL and any(share_a_path(it, write.key) for it in self.failed)
             self._call_off(step, [write] if is_below_a_gap or is_taken_for_stored else [])
         self._call_off(step, [write for write in self.owed if _lost_its_source(step, write)])
+        self.doubted += self.reads.broken_off(step)
+        self._call_off(step, [write for write in self.owed if any(share_a_path(it, write.key) for it in self.doubted)])
+        if not step.after.pending:
+            self.doubted.clear()
         if step.has(PageLost):
             gone = [it for name, it in step.before.stored.items() if name not in step.after.stored]
             self.lost += gone
@@ -133,11 +140,6 @@ class Writes:
                     facts = causes.of_a_gap_in_the_keys(self.anchors, len(chain.before), number, min(wrong))
                     yield contract(CHECK, f"prefix keys of a {chain.access}", summary, facts=facts)
                     break
-
-
-def _share_a_path(page: Prefix | None, key: Prefix) -> bool:
-    """A failed page takes the rest of its node's write with it, and the writes below. None: it is not known which."""
-    return page is None or leads_to(page, key) or leads_to(key, page)
 
 
 def _lost_its_source(step: Step, write: Write) -> bool:
