@@ -22,6 +22,11 @@ LAYERS = [
     "differential.errors",
     "differential.formats",
     "differential.generate",
+    # What the adapter and the runner tell each other.
+    "differential.compare.outcome",
+    "differential.runner.store",
+    "differential.runner.trees",
+    "differential.runner.messages",
     "differential.adapter",
     "differential.compare",
     "differential.runner",
@@ -53,7 +58,7 @@ def wrong_imports(module, source):
     for name in imports(module, source):
         package = name.partition(".")[0]
         if package == "radixspec":
-            is_allowed = LAYERS.index(layer_of(name)) <= LAYERS.index(layer)
+            is_allowed = name == package or LAYERS.index(layer_of(name)) <= LAYERS.index(layer)
         elif layer == "models":
             is_allowed = package in sys.stdlib_module_names
         else:

@@ -148,7 +148,7 @@ class Spec(RuleBasedStateMachine):
             while self.cache.evict_one(FULL):
                 pass
             self.cache.step(on.EvictHost(FULL, 1 << 20))
-            assert not (list(self.tree.nodes()) or self.tree.holds or any(self.cache.out.values()))
+            assert [*self.tree.nodes(), *self.tree.holds, *set().union(*self.cache.out.values())] == []
 
 
 def explore(write_policy, **options):

@@ -28,6 +28,7 @@ class Owed:
 
     key: Prefix
     start: int  # what the tree had of it
+    may_be_queried: bool = False  # so a page that is lost now goes unnoticed until the read
     is_staged: bool = False  # it has its host slots
     has_ended: bool = False
     facts: tuple[str, ...] = ()
@@ -81,25 +82,34 @@ class Prefetches:
         is_whole = length == len(key.units) or not is_trusting
         if length > start and is_whole and can_be_staged and not (prefetch.throttled and has_others):
             facts = tuple(causes.of_a_misplaced_prefetch(step, prefetch))
-            self.owed.setdefault(prefetch.request, Owed(key.cut(length), start, facts=facts))
+            self.owed.setdefault(prefetch.request, Owed(key.cut(length), start, is_trusting, facts=facts))
 
     def _follow(self, step: Step, call: object) -> Iterator[Violation]:
         match call:
             case on.Lookup() if call.request in self.owed and not step.serving.tree.buffer_only:
                 if any(leads_to(self.owed[call.request].key, match.result.best) for match in call.within(Match)):
                     self._settle(step, call.request, is_judged=True)
-            case on.PrefetchProgress(was_fetching=True) if call.request in self.owed:
-                if self.policy == "timeout" and call.request in self.deadlines.may_be_late:
-                    self._settle(step, call.request, is_judged=False)  # its deadline has cut it short
+            case on.PrefetchProgress(done=True, was_fetching=True) if call.request in self.owed:
+                if self.policy == "best_effort":
+                    del self.owed[call.request]  # a request that does not wait is owed nothing
+                elif self.policy == "timeout" and call.request in self.deadlines.may_be_late:
+                    self._settle(step, call.request, is_judged=False)
             case on.Admission(admitted=True) if call.request in self.owed:
                 yield from self._collect(step, call, self.owed[call.request])
             case on.Abort():
                 self.owed.pop(call.request, None)
             case on.StorageFailure(access="read"):
-                self._lose_page(step, step.page_of(call.stamps))
+                reading = [name for name, owed in self.owed.items() if owed.is_staged]
+                self._lose_page(step, step.page_of(call.stamps), reading)
+            case on.StorageWork(worker="query"):
+                for owed in self.owed.values():
+                    owed.may_be_queried = True
             case on.PageLost():
+                for name, owed in [(name, owed) for name, owed in self.owed.items() if not owed.may_be_queried]:
+                    self._lower(step, name, restorable(step, step.after, owed.key, owed.start))
                 for file in step.before.stored.keys() - step.after.stored.keys():
-                    self._lose_page(step, step.page_of(step.before.stored[file].stamps))
+                    queried = [name for name, owed in self.owed.items() if owed.may_be_queried]
+                    self._lose_page(step, step.page_of(step.before.stored[file].stamps), queried)
             case on.Poll() if any(eviction.fell_short for eviction in call.within(EvictHost)):
                 # The host had no room for all of them.
                 ends = {staged.request: staged.end for staged in call.within(on.StagePrefetch)}
@@ -113,10 +123,11 @@ class Prefetches:
                     if _is_evicted_at_once(step, call):
                         self._settle(step, name, is_judged=False)
 
-    def _lose_page(self, step: Step, page: Prefix | None) -> None:
+    def _lose_page(self, step: Step, page: Prefix | None, requests: list[str]) -> None:
         """Full KV alone is of use up to the page before. With a window or a state, a read is all or nothing."""
         settings = step.serving.tree
-        for name, owed in list(self.owed.items()):
+        for name in requests:
+            owed = self.owed[name]
             is_read = page is None or (len(page.units) > owed.start and leads_to(page, step.history.keys[name]))
             if is_read and not owed.has_ended:
                 is_divisible = len(settings.components) == 1
@@ -126,8 +137,6 @@ class Prefetches:
         name, length = admission.request, len(owed.key.units)
         if admission.hit >= length:
             self._settle(step, name, is_judged=True)
-        elif self.policy == "best_effort" and not owed.has_ended:
-            del self.owed[name]  # a request that does not wait is owed nothing
         elif any(it.shortfall for it in admission.within(on.Eviction)) or self._still_owed(step, owed) < length:
             self._settle(step, name, is_judged=False)
         else:
