@@ -88,6 +88,12 @@ def test_run_that_judged_too_little_has_no_verdict(switched, command, change, ca
     assert report["stale_known_findings"] == []
 
 
+def test_repair_of_a_dead_base_passes(switched, tmp_path):
+    """Base shows no known finding, since it never gets as far."""
+    report = report_of("check", "--base", switched("dead"), *A_SHARE, cwd=tmp_path, status=0)
+    assert report["findings"]
+
+
 def test_failure_that_repeats_only_sometimes_says_so(switched, tmp_path):
     report = report_of("check", "--sglang", switched("sometimes"), *A_SHARE, "--fail-fast", cwd=tmp_path, status=1)
     (finding,) = new_findings(report)
@@ -160,7 +166,7 @@ def test_saved_cases_are_found_at_any_depth_and_what_is_passed_over_is_counted(t
     options = ("--sglang", faulty, "--cases", "cases", *QUICK, "--shard", "1/256")
     report = report_of("check", *options, cwd=tmp_path, status=1)
     assert sorted(report["passed_over"].values()) == [1, 1]
-    assert "1 saved cases outside --tiers" in report["summary"]
+    assert "saved cases outside --tiers (1)" in report["summary"]
 
 
 @pytest.fixture(scope="module")

@@ -1,12 +1,14 @@
 """The SGLang that a change started from. What it does too is not the change's fault."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from radixspec.differential.compare.outcome import Outcome
 from radixspec.differential.formats.case import Case, spacing_for
 from radixspec.differential.runner.messages import Run
 from radixspec.differential.runner.target import Runner
+from radixspec.reports.story import Shown
+from radixspec.reports.work import judged_whole
 
 from .acceptance import Acceptance
 
@@ -32,5 +34,16 @@ class Baseline:
         for failure in shared:
             failure.known = INHERITED
 
-    def shows(self, known: str, cases: Iterable[Case]) -> bool:
-        return any(self.target.outcome(Run(case, spacing=spacing_for(case))).find(known) for case in cases)
+    def has_mended(self, known: str, own: Case, sightings: Sequence[Shown]) -> bool:
+        """A base that breaks before it gets as far, as when head is the repair, has not shown that it is free of it."""
+        if (outcome := self._plain(own)).find(known):
+            return False
+        is_sure, all_got_as_far = bool(outcome.skipped) or judged_whole(own, outcome), True
+        for shown in sightings:
+            if (outcome := self._plain(shown.case)).find(known):
+                return False
+            all_got_as_far &= outcome.operations > shown.failure.step and not outcome.new
+        return is_sure or all_got_as_far
+
+    def _plain(self, case: Case) -> Outcome:
+        return self.target.outcome(Run(case, spacing=spacing_for(case)))

@@ -17,7 +17,7 @@ from radixspec.differential.runner.target import Runner, expect
 from radixspec.options import Options
 from radixspec.reports.report import Finding, Report
 from radixspec.reports.story import Shown, plural
-from radixspec.reports.work import ran_whole
+from radixspec.reports.work import judged_whole
 
 from .acceptance import Acceptance
 from .baseline import INHERITED, Baseline
@@ -46,7 +46,7 @@ class Campaign:
         self.known = {entry.id: entry for entry in target.setup.known.findings}
         self.known_in: dict[str, list[Shown]] = defaultdict(list)  # only with a base, which must show each too
         self.listed: dict[str, Finding] = {}  # the known, accepted and inherited findings
-        self.whole: set[Case] = set()  # the saved cases that ran to their end
+        self.whole: set[Case] = set()  # the saved cases that were judged to their end
         self.points: set[int] = set()
         self.methods: set[str] = set()
         self.deaths = self.refusals = 0
@@ -111,7 +111,7 @@ class Campaign:
         self.methods |= outcome.methods
         if origin != "saved":
             self.report.cover(case, outcome)
-        elif ran_whole(case, outcome):
+        elif judged_whole(case, outcome):
             self.whole.add(case)
         for failure in outcome.failures:
             if failure.known:
@@ -151,9 +151,9 @@ class Campaign:
     def report_what_base_mended(self) -> None:
         """By entry and not by case, since a change of policy may move a known fault to other cases."""
         for name, sightings in self.known_in.items():
-            entry = self.known[name]
-            cases = [load_case(Path(entry.case)), *(shown.case for shown in sightings)]
-            if self.base and entry.kind in self.base.target.about.kinds and not self.base.shows(name, cases):
+            entry, base = self.known[name], self.base
+            can_tell = base and entry.kind in base.target.about.kinds
+            if base and can_tell and base.has_mended(name, load_case(Path(entry.case)), sightings):
                 self.report.findings.remove(self.listed[name])
                 self.findings.returned(name, min(sightings, key=lambda shown: len(shown.case.ops)), len(sightings))
 

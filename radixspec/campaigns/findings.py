@@ -48,17 +48,17 @@ def _shown_with(failure: Failure, outcome: Outcome) -> set[str]:
     return {each.signature for each in outcome.new if each.step == failure.step or each.violation.kind == "spec"}
 
 
-def layouts(case: Case, runs: int, fatal: bool = False) -> range:
-    """Fewer for a case that takes seconds."""
-    return range(1, 1 + (runs // RUNS_TO_CONFIRM if fatal or weight_of(case) > 1 else runs))
-
-
 class Findings:
     def __init__(self, target: Runner, report: Report, options: Options) -> None:
         self.target, self.report, self.options = target, report, options
         self.causes: list[Cause] = []
         self.unsaved: dict[Finding, Shown] = {}
         self.unrepeated = 0
+
+    def layouts(self, case: Case, runs: int, fatal: bool = False) -> range:
+        """Fewer where each run takes seconds. On CUDA a new worker must import SGLang."""
+        is_slow = fatal or weight_of(case) > 1 or self.target.setup.device != "cpu"
+        return range(1, 1 + (runs // RUNS_TO_CONFIRM if is_slow else runs))
 
     def told(self, shown: Shown, path: Path, remark: str = "", options: Options | None = None) -> Finding:
         rerun = (options or self.options).rerun(path)
@@ -151,10 +151,10 @@ class Findings:
         case, signature = shown.case, shown.failure.signature
         fatal = shown.failure.violation.check in FATAL_CHECKS
         failing: list[Outcome] = []
-        for runs in layouts(case, RUNS_TO_DOUBT, fatal):
+        for runs in self.layouts(case, RUNS_TO_DOUBT, fatal):
             if (outcome := again(case, runs, explain=not failing)).find(signature):
                 failing.append(outcome)
-            if failing and runs >= len(layouts(case, RUNS_TO_CONFIRM, fatal)):
+            if failing and runs >= len(self.layouts(case, RUNS_TO_CONFIRM, fatal)):
                 break
         if not failing:
             return None
@@ -182,13 +182,17 @@ class Findings:
         if not fatal and step_of(smallest) is None:
             # The worker knows neither base nor what was accepted, and has slid into a case that one of them explains.
             smallest = shrink(shown.case, step_of, SLOW_SHRINK_ATTEMPTS)
-        outcomes = [again(smallest, layout, explain=True) for layout in layouts(smallest, RUNS_TO_CONFIRM, fatal)[:2]]
+        outcomes = [
+            again(smallest, layout, explain=True) for layout in self.layouts(smallest, RUNS_TO_CONFIRM, fatal)[:2]
+        ]
         return (smallest, outcomes[0]) if all(outcome.find(signature) for outcome in outcomes) else None
 
     def restore(self, path: Path, again: Again) -> bool:
         """An earlier run's finding stays one, as it is, if its case still fails."""
         case = load_case(path)
-        failure = next(filter(None, (again(case, layout).worst() for layout in layouts(case, RUNS_TO_DOUBT))), None)
+        failure = next(
+            filter(None, (again(case, layout).worst() for layout in self.layouts(case, RUNS_TO_DOUBT))), None
+        )
         cause = self.confirmed(Shown(case, failure), again, path) if failure else None
         if cause and not self._related(cause.signatures):
             self._listed(cause, is_saved=True)

@@ -89,7 +89,11 @@ def describe_run(report: Report, target: Runner, base: Runner | None = None) -> 
     setup, about = target.setup, target.about
     report.cores, report.tiers, report.device = setup.cores, setup.tiers, setup.device
     report.torch, report.rust_binary, report.environment = about.torch, about.rust_binary, list(_inherited_variables())
-    report.trees = {"head": about.tree} | ({"base": base.about.tree} if base else {})
+    report.trees["head"] = about.tree
+    try:
+        report.trees |= {"base": base.about.tree} if base else {}
+    except CannotCheck as error:
+        raise CannotCheck(f"in the base: {error}") from None
     if setup.override:
         report.notes.append(f"{setup.override} changes how SGLang is driven")
     if "spec" not in about.kinds and report.command != "diff":

@@ -14,7 +14,7 @@ from radixspec.campaigns.acceptance import Acceptance
 from radixspec.campaigns.baseline import INHERITED
 from radixspec.campaigns.campaign import campaign_on
 from radixspec.campaigns.cases import one_case, saved_cases
-from radixspec.campaigns.targets import base_of, head_of, start
+from radixspec.campaigns.targets import base_of, describe_run, head_of, start
 from radixspec.differential.compare.frames import Frame
 from radixspec.differential.compare.outcome import Failure, Outcome
 from radixspec.differential.errors import CannotCheck
@@ -121,7 +121,7 @@ def diff(options: DiffOptions, report: Report) -> None:
         start(options, head) as new,
         campaign_on(Pair(old, new), report, options, Acceptance()) as campaign,
     ):
-        report.trees["base"] = old.about.tree
+        describe_run(report, new, old)
         if options.case:
             explain(campaign, case, options.case)
             return

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from radixspec.campaigns.campaign import Campaign, campaign_on
 from radixspec.campaigns.cases import one_case
-from radixspec.campaigns.findings import RUNS_TO_CONFIRM, layouts
+from radixspec.campaigns.findings import RUNS_TO_CONFIRM
 from radixspec.campaigns.targets import acceptance_of, head_of, start
 from radixspec.differential.formats.case import Case
 from radixspec.options import CaseOptions
@@ -23,7 +23,7 @@ def replay(options: CaseOptions, report: Report) -> None:
 def explain(campaign: Campaign, case: Case, path: Path, html: Path | None = None) -> None:
     """It is run in several memory layouts, since a fault may show in only some."""
     report, outcomes = campaign.report, []
-    for layout in layouts(case, RUNS_TO_CONFIRM):
+    for layout in campaign.findings.layouts(case, RUNS_TO_CONFIRM):
         outcomes.append(campaign.again(case, layout, explain=True))
         if outcomes[-1].died and len(outcomes) > 1:
             break  # each hang costs seconds

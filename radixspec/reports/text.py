@@ -52,7 +52,7 @@ def _scope(report: Report) -> Iterator[str]:
 
 def _left_out(report: Report) -> Iterator[str]:
     missed = [f"{plural(count, 'case')}, since this SGLang lacks {name}" for name, count in report.skipped.items()]
-    missed += [f"{count:,} {what}" for what, count in report.passed_over.items()]
+    missed += [f"{what} ({count:,})" for what, count in report.passed_over.items()]
     if coverage := report.coverage.get(ALL):
         cut_short = coverage.cases - coverage.whole - sum(report.skipped.values())
         missed += [f"the rest of {plural(cut_short, 'case')} that a fault cut short"] if cut_short else []

@@ -99,6 +99,11 @@ def ran_whole(case: Case, outcome: Outcome) -> bool:
     return outcome.operations >= length_of(case)
 
 
+def judged_whole(case: Case, outcome: Outcome) -> bool:
+    """The spec too must have followed it, since some known findings show only against the spec."""
+    return ran_whole(case, outcome) and all(failure.violation.kind != "spec" for failure in outcome.failures)
+
+
 def _groups(config: Config) -> Iterator[str]:
     yield f"the {config.tier} tier"
     default = Config()
