@@ -31,6 +31,7 @@ def test_gate_passes_and_reaches_every_hard_situation(tmp_path):
     assert "match_prefix" not in report["unexercised"]["core methods"]
     assert report["rust_binary"].startswith("bundled")
     assert (report["sglang"], report["trees"]["head"]["commit"]) == ("1.0.1", None)
+    assert report["checks"]["spec"]["judged"] > 10 * report["checks"]["spec"]["excused"]
     assert len(report["summary"].splitlines()) <= 6
 
 

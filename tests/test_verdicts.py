@@ -58,6 +58,7 @@ def switched(tmp_path_factory):
         "admits nothing": [Edit("managers/scheduler_components/prefill_admission.py", "add_one_req", "", "return")],
         "sometimes": [counting, in_match("if self.turn % 3 == 0:\n    raise KeyError")],
         "once": [counting, in_match("if self.turn == 9:\n    raise KeyError")],
+        "crashes": [in_match("import ctypes\nctypes.string_at(0)")],
         "killed": [in_match("import os\nos.kill(os.getpid(), 9)")],
         "asserts": [in_match("assert False")],
     }
@@ -77,6 +78,7 @@ def switched(tmp_path_factory):
         ("check", "dead", "of all cases, only"),
         ("check", "dead with Mamba", "mamba"),
         ("check", "admits nothing", "got a request admitted"),
+        ("check", "crashes", "hung or died in 5 cases"),
         ("diff", "dead", "of all cases, only"),
     ],
 )
@@ -86,6 +88,11 @@ def test_run_that_judged_too_little_has_no_verdict(switched, command, change, ca
     report = report_of(command, *options, "--base", tree, cwd=tmp_path, status=2)
     assert cause in report["errors"][0]
     assert report["stale_known_findings"] == []
+
+
+def test_head_that_the_spec_does_not_judge_has_no_verdict_against_a_base_that_it_does(tmp_path):
+    report = report_of("check", "--sglang", "0.5.23", "--base", INSTALLED.parent, *A_SHARE, cwd=tmp_path, status=2)
+    assert "head looks older than the spec" in report["errors"][0]
 
 
 def test_repair_of_a_dead_base_passes(switched, tmp_path):
