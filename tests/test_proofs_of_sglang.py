@@ -168,7 +168,7 @@ def settle(tmp_path_factory):
             if not witnessed:
                 topics = [Topic(partial(studies_with, only, topic)) for topic in topics]
             campaign = Campaign(target("head"), report, options, base=baseline)
-            Proofs(Scope(CORES, TIERS, thorough), topics).settle(campaign, stop=lambda: False)
+            Proofs(Scope(CORES, TIERS, thorough), topics).settle(campaign)
             return report
 
         yield run

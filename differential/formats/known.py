@@ -12,7 +12,7 @@ from radixspec.invariants.proofs.evidence import Counterexample
 from radixspec.invariants.violation import Kind, Violation
 
 from .config import Config, Record
-from .files import digest_of, read_text_only, repeated
+from .files import read_text_only, repeated
 
 FORMAT: Literal[2] = 2
 BUNDLED = Path(__file__).parents[1] / "data" / "known-findings.json"
@@ -56,17 +56,13 @@ class KnownRefutation(Record, frozen=True):
     field: str
     inputs: dict[str, tuple[object, ...]] = {}  # the values that each of these inputs may have  # noqa: RUF012
     case: str | None = None  # relative to the file
-    snapshot: dict[str, str] = {}  # in accepted.json: a digest of each result, by that of its inputs  # noqa: RUF012
+    # In accepted.json: a digest of each counterexample, by the cores and tiers of the run that met it.
+    snapshot: dict[str, tuple[str, ...]] = {}  # noqa: RUF012
 
     def covers(self, obligation: str, found: Counterexample) -> bool:
         return (found.kind, obligation, found.field) == (self.kind, self.check, self.field) and all(
             found.inputs.get(name) in values for name, values in self.inputs.items()
         )
-
-
-def snapshot_of(found: Counterexample) -> tuple[str, str]:
-    """z3 may choose other inputs next time, so its counterexample is known by the code's behaviour alone."""
-    return digest_of("" if found.code else repr(found.inputs)), digest_of(found.behaviour)
 
 
 class Recorded(Record, frozen=True):

@@ -42,10 +42,6 @@ class Ready(msgspec.Struct, tag=True):
     core_methods: list[str]
     unset_options: list[str]
 
-    @property
-    def predates_spec(self) -> bool:
-        return "spec" not in self.kinds
-
 
 class Refused(msgspec.Struct, tag=True):
     reason: str

@@ -9,7 +9,7 @@ from string import ascii_letters, digits
 from radixspec.differential.compare.outcome import ACCEPTED_CHECK, Failure, Outcome
 from radixspec.differential.formats.case import Case, case_digest, spacing_for
 from radixspec.differential.formats.files import digest_of
-from radixspec.differential.formats.known import FORMAT, Known, KnownFile, KnownRefutation, Recorded, snapshot_of
+from radixspec.differential.formats.known import FORMAT, Known, KnownFile, KnownRefutation, Recorded
 from radixspec.differential.runner.trees import own_digest
 from radixspec.invariants.proofs.evidence import Counterexample
 from radixspec.invariants.violation import Violation
@@ -114,9 +114,9 @@ class Acceptance:
 
     def entry_for(self, obligation: str, found: Counterexample) -> KnownRefutation | None:
         """The one that recorded this very counterexample."""
-        inputs, result = snapshot_of(found)
+        digest = digest_of(found.behaviour)
         entries = (entry for entry in self.file.obligations if entry.covers(obligation, found))
-        return next((entry for entry in entries if entry.snapshot.get(inputs) == result), None)
+        return next((entry for entry in entries if any(digest in own for own in entry.snapshot.values())), None)
 
     def awaits_renewal(self, obligation: str, found: Counterexample) -> bool:
         return self.outdated and any(entry.covers(obligation, found) for entry in self.file.obligations)

@@ -7,13 +7,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from radixspec.differential.errors import CannotCheck
 from radixspec.differential.formats.case import Case
 from radixspec.differential.formats.known import KnownRefutation
 from radixspec.differential.generate import witnesses
 from radixspec.differential.generate.generator import generate
-from radixspec.differential.runner.messages import Invoke, Refused, Returned
-from radixspec.differential.runner.target import Runner
+from radixspec.differential.runner.messages import Invoke, Returned
+from radixspec.differential.runner.target import Runner, expect
 from radixspec.invariants.proofs import gates, insert_split, launches, stages, validators
 from radixspec.invariants.proofs.evidence import Counterexample, Evidence, Inputs, Results, Row, Scope, Study
 from radixspec.reports.report import Settled
@@ -56,12 +55,11 @@ class Proofs:
         thread.shutdown(wait=False)
         self.of_base: dict[Study, Results] = {}
 
-    def settle(self, campaign: Campaign, stop: Callable[[], bool]) -> None:
+    def settle(self, campaign: Campaign) -> None:
         self.campaign, self.report = campaign, campaign.report
         target = campaign.target
         self.known = target.setup.known.obligations
-        if target.about.predates_spec:
-            self.studies = [(topic, [it for it in studies if it.suits_older]) for topic, studies in self.studies]
+        self.studies = [(topic, [it for it in studies if _suits(it, target)]) for topic, studies in self.studies]
         # The plain runs of all studies at once, to keep every worker busy.
         plain = [study for _, studies in self.studies for study in studies if study.inputs]
         rows = dict(zip(plain, _observe(target, [(study.probe, study.inputs) for study in plain]), strict=True))
@@ -73,9 +71,9 @@ class Proofs:
                     refuted += self._record(study, name, evidence)
             if refuted:
                 self._report(topic, refuted)
-            if stop():
+            if campaign.is_over:
                 return
-        if self.scope.thorough and not (self.report.failures or self.report.errors or target.about.predates_spec):
+        if self.scope.thorough and "spec" in target.about.kinds and self.report.verdict == "pass":
             seen = {finding.id for finding in self.report.findings}
             settled = {obligation.name for obligation in self.report.obligations}
             self.report.stale_known_findings += [
@@ -104,7 +102,7 @@ class Proofs:
             return None
         base = self.campaign.base.target
         if study not in self.of_base:
-            self.of_base[study] = _judged(base, study) if study.suits_older or not base.about.predates_spec else {}
+            self.of_base[study] = _judged(base, study) if _suits(study, base) else {}
         evidence = self.of_base[study].get(name)
         return evidence and self._beyond_the_known(name, evidence)
 
@@ -165,6 +163,10 @@ class Proofs:
             yield from (generate(seed, self.scope.tiers) for seed in range(GENERATED_WITNESSES))
 
 
+def _suits(study: Study, target: Runner) -> bool:
+    return study.suits_older or "spec" in target.about.kinds
+
+
 def _observe(target: Runner, runs: Sequence[tuple[str, Sequence[Inputs]]]) -> list[list[Row]]:
     """For each probe, a row for each of its inputs."""
     shares = [
@@ -175,16 +177,13 @@ def _observe(target: Runner, runs: Sequence[tuple[str, Sequence[Inputs]]]) -> li
     tasks = [Invoke("probes.apart:run", {"probe": probe, "inputs": share}) for _, probe, share in shares]
     rows: list[list[Row]] = [[] for _ in runs]
     for (index, _, share), (_, reply) in zip(shares, target.perform_all(tasks), strict=True):
-        if isinstance(reply, Refused):
-            raise CannotCheck(reply.reason)
-        assert isinstance(reply, Returned)
-        rows[index] += itertools.starmap(Row, zip(share, reply.value, strict=True))
+        rows[index] += itertools.starmap(Row, zip(share, expect(Returned, reply).value, strict=True))
     return rows
 
 
 def _judged(target: Runner, study: Study, rows: list[Row] | None = None) -> Results:
     results = study.settle(lambda probe, inputs: rows or _observe(target, [(probe, inputs)])[0])
-    if not target.about.predates_spec:
+    if "spec" in target.about.kinds:
         return results
     contracts = {
         name: each._replace(counterexamples=[found for found in each.counterexamples if found.kind != "spec"])

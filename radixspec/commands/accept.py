@@ -20,7 +20,7 @@ from radixspec.differential.formats import repository
 from radixspec.differential.formats.case import Case, case_digest, save_case, spacing_for
 from radixspec.differential.formats.config import TIERS
 from radixspec.differential.formats.files import digest_of, write_whole
-from radixspec.differential.formats.known import FORMAT, Known, KnownFile, KnownRefutation, Recorded, snapshot_of
+from radixspec.differential.formats.known import FORMAT, Known, KnownFile, KnownRefutation, Recorded
 from radixspec.differential.generate.gate import gate_cases, in_scope
 from radixspec.differential.runner.messages import Run, Shrink
 from radixspec.differential.runner.trees import own_digest
@@ -84,7 +84,7 @@ def accept(options: AcceptOptions, report: Report) -> None:
             return
         if recorder.counterexamples or earlier.file.obligations:
             report.obligations.clear()  # `prove` tries more inputs than the gate, and must pass too
-            proofs_for(options, thorough=True).settle(campaign, lambda: False)
+            proofs_for(options, thorough=True).settle(campaign)
         snapshot = Snapshot(options, campaign, recorder, earlier)
         file = snapshot.taken([*gate_cases(0, TIERS), *saved])
     if report.verdict != "pass":
@@ -199,23 +199,20 @@ class Snapshot:
 
     def _obligations(self) -> Iterator[KnownRefutation]:
         """Each counterexample is recorded by itself, under the entry that had it or else under a new one."""
-        before = {entry.id: entry for entry in self.earlier.file.obligations}
-        entries = dict(before)
-        snapshots = {name: dict(entry.snapshot) if self.is_partial else {} for name, entry in before.items()}
+        scope, before = (*self.options.cores, *self.options.tiers), self.earlier.file.obligations
+        entries = {entry.id: entry for entry in before}
+        digests: dict[str, set[str]] = defaultdict(set)
         for (obligation, field_name), counterexamples in self.recorder.counterexamples.items():
             for found in counterexamples:
-                resembling = (it for it in before.values() if it.covers(obligation, found) and self._inherits(it))
+                resembling = (entry for entry in before if entry.covers(obligation, found) and self._inherits(entry))
                 if (entry := self.earlier.entry_for(obligation, found) or next(resembling, None)) is None:
                     reason = self._reason(f"{obligation}, {field_name}")
-                    entry = KnownRefutation(
-                        _named(obligation, field_name, reason), reason, "spec", obligation, field_name
-                    )
-                inputs, result = snapshot_of(found)
-                for other in before.values():
-                    if other.covers(obligation, found):
-                        snapshots[other.id].pop(inputs, None)
-                entries.setdefault(entry.id, entry)
-                snapshots.setdefault(entry.id, {})[inputs] = result
+                    name = _named(obligation, field_name, reason)
+                    entry = entries.setdefault(name, KnownRefutation(name, reason, "spec", obligation, field_name))
+                digests[entry.id].add(digest_of(found.behaviour))
         for name, entry in entries.items():
-            if snapshots[name] or (self.is_partial and not entry.snapshot):
-                yield msgspec.structs.replace(entry, snapshot=dict(sorted(snapshots[name].items())))
+            snapshot = {wider: own for wider, own in entry.snapshot.items() if not set(wider.split()) <= set(scope)}
+            if digests[name]:
+                snapshot[" ".join(scope)] = tuple(sorted(digests[name]))
+            if snapshot or (self.is_partial and not entry.snapshot):
+                yield msgspec.structs.replace(entry, snapshot=snapshot)

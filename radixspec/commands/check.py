@@ -55,7 +55,7 @@ def gate_run(
         if options.device != "cpu":
             report.notes.append("the proofs run only with --device cpu")
         if proofs:
-            proofs.settle(campaign, lambda: campaign.is_over)
+            proofs.settle(campaign)
         # The accepted entries' own cases are short, so they tell a further change best.
         short = [case for case in saved if acceptance.recorded(case)] if is_first else []
         campaign.run(sorted(short, key=lambda case: len(case.ops)), "saved")

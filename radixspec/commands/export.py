@@ -40,7 +40,7 @@ def export(options: CaseOptions, report: Report) -> None:
     base = base_of(options, head) if options.base else None
     with start(options, head) as target:
         describe_run(report, target)
-        if target.about.predates_spec:
+        if "spec" not in target.about.kinds:
             raise CannotCheck(
                 f"tests are written for the interface of SGLang {RELEASES[-1]}. Use that, or a later one."
             )

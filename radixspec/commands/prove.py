@@ -30,6 +30,6 @@ def prove(options: Options, report: Report) -> None:
     with start(options, head) as target:
         proofs = proofs_for(options, thorough=True)
         with campaign_on(target, report, options, acceptance_of(options, head)) as campaign:
-            proofs.settle(campaign, lambda: campaign.is_over)
+            proofs.settle(campaign)
     lines = (f"{each.status:9} {each.name}\n{'':9}   {each.method}; {each.bounds}" for each in report.obligations)
     report.sections.append("\n".join(lines))
