@@ -107,7 +107,7 @@ class _Solver:
         self.z3.push()
         self.add(condition)
         for numbers in (self.numbers, *([each] for each in self.numbers)):
-            size = bisect_left(range(min(most, LARGEST)), True, key=lambda it: self.allows(_within(numbers, it)))  # noqa: B023
+            size = bisect_left(range(min(most, LARGEST)), True, key=lambda it: self.allows(_within(numbers, it)))
             self.z3.add(_within(numbers, size if size < LARGEST else most))
         smallest = self.example(True)
         self.z3.pop()
