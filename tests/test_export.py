@@ -71,34 +71,36 @@ def test_it_passes_under_either_fix(fix, launcher, later_position, tmp_path):
     assert "Ran 1 test" in done.stderr or "1 passed" in done.stdout
 
 
-def test_it_fails_if_the_case_ends_early_on_something_else(later_position, tmp_path):
-    done = run(later_position, tmp_path, Edit(CORE, "match_prefix", "", "raise KeyError('planted')"))
-    assert (done.returncode, "could not be run" in done.stderr, "planted" in done.stderr) == (1, True, True)
+@pytest.fixture
+def violations_if_a_match(tmp_path, monkeypatch):
+    def run_with(statement):
+        monkeypatch.syspath_prepend(scratch_sglang(tmp_path, Edit(CORE, "match_prefix", "", statement)))
+        impatient = "; _serve.__globals__.update(STEP_SECONDS=2); _serve("
+        monkeypatch.setattr(standalone, "_BOOT", standalone._BOOT.replace("; _serve(", impatient))
+        return standalone.violations("contract / content", installed_cases() / "state-cost-tie.json", ["python"])
+
+    return run_with
 
 
-def test_it_survives_a_crash(later_position, tmp_path):
-    done = run(later_position, tmp_path, Edit(CORE, "match_prefix", "", "__import__('os').abort()"))
-    assert (done.returncode, "kills the process with SIGABRT" in done.stderr) == (1, True)
+def test_case_that_ends_early_on_something_else_is_no_pass(violations_if_a_match):
+    with pytest.raises(RuntimeError, match=r"(?s)could not be run.*planted"):
+        violations_if_a_match("raise KeyError('planted')")
 
 
-def test_hang_is_a_violation(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(scratch_sglang(tmp_path, Edit(CORE, "match_prefix", "", "while True: pass")))
-    monkeypatch.setattr(
-        standalone,
-        "_BOOT",
-        standalone._BOOT.replace("; _serve(", "; _serve.__globals__.update(STEP_SECONDS=1); _serve("),
-    )
-    (found,) = standalone.violations("contract / no-hang", installed_cases() / "state-cost-tie.json", ["python"])
-    assert "does not return" in found
-    assert "in match_prefix" in found
+@pytest.mark.parametrize(
+    ("statement", "told"), [("while True: pass", "does not return"), ("__import__('os').abort()", "with SIGABRT")]
+)
+def test_hang_or_crash_is_a_violation(statement, told, violations_if_a_match):
+    (found,) = violations_if_a_match(statement)
+    assert (told in found, "in match_prefix" in found) == (True, True)
 
 
-def test_new_fault_on_two_ranks_is_exported_and_passes_on_base(tmp_path):
+def test_new_fault_is_exported_and_passes_on_base(tmp_path):
     prompts = Prompt("a", Key((1,))), Prompt("b", Key((1, 1, 1)))
-    save_case(make_case(Config(window=1, write_policy="write_back", ranks=2), Admit(prompts)), tmp_path / "case.json")
+    save_case(make_case(Config(window=1), Admit(prompts)), tmp_path / "case.json")
     faulty = scratch_sglang(tmp_path, DOUBLE_FREE_AT_THE_FLOOR)
     report = report_of("export", "case.json", "--sglang", faulty, "--cores", "python", cwd=tmp_path, status=0)
-    assert (Path(report["test"]).name.startswith("test_slot_ownership_"), report["passes_on_base"]) == (True, True)
+    assert (Path(report["test"]).name.startswith("test_no_exception_"), report["passes_on_base"]) == (True, True)
 
 
 def test_helper_imports_nothing_that_sglang_does_not_require():

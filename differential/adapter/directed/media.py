@@ -6,7 +6,6 @@ Only the identity that travels with a key tells them apart, so the spec needs no
 from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 from radixspec.differential.formats.operations import VOCABULARY
 
@@ -29,7 +28,7 @@ def as_output(token: int) -> int:
     return 1 if _images and token in IMAGES else token
 
 
-def encode(tokens: Sequence[int]) -> tuple[Any, dict[str, Any]]:
+def encode(tokens: Sequence[int]) -> tuple[Sequence[int], dict[str, object]]:
     """SGLang's token ids, and the argument that gives a key its identity."""
     if not _images:
         return array("q", tokens), {}
@@ -41,7 +40,7 @@ def encode(tokens: Sequence[int]) -> tuple[Any, dict[str, Any]]:
     return array("q", [PLACEHOLDER if token in IMAGES else token for token in tokens]), {"media_identity": identity}
 
 
-def decode(ids: Sequence[int], owner: Any, attribute: str) -> Sequence[int]:
+def decode(ids: Sequence[int], owner: object, attribute: str) -> Sequence[int]:
     """The case's tokens for a key or a request. A placeholder that has lost its identity stays one."""
     if not _images:
         return ids

@@ -5,11 +5,11 @@ import inspect
 from collections.abc import Callable, Sequence
 from functools import wraps
 from importlib import import_module
-from typing import Any
 
 from sglang.srt.mem_cache.cache_init_params import CacheInitParams
 
 from radixspec.differential.adapter.directed import build
+from radixspec.differential.adapter.theirs import Params, Result
 
 _CLASSES = {
     "python": ("unified_cache.unified_tree_core", "UnifiedTreeCore"),
@@ -30,9 +30,9 @@ def watch_core_methods(cores: Sequence[str]) -> list[str]:
     return sorted(names)
 
 
-def _noting_once(owner: type, name: str, call: Callable[..., Any]) -> Callable[..., Any]:
+def _noting_once(owner: type, name: str, call: Callable[..., Result]) -> Callable[..., Result]:
     @wraps(call)
-    def noting(*args: Any, **kwargs: Any) -> Any:
+    def noting(*args: Params, **kwargs: Params) -> Result:
         newly_called.add(name)
         setattr(owner, name, call)
         return call(*args, **kwargs)
