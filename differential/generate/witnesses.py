@@ -55,7 +55,8 @@ def of_layout(_: Inputs) -> Iterator[Case]:
 
 def of_match(inputs: Inputs) -> Iterator[Case]:
     window, gated = inputs.get("window"), inputs.get("gated", True)
-    lengths = [node[0] for node in inputs.get("nodes", ())] or [1, inputs.get("run", 1), inputs.get("length", 1)]
+    lengths = [node[0] for node in inputs.get("nodes", ())]
+    lengths = lengths or [1, inputs.get("run", 1), inputs.get("length", 1), inputs.get("next_length", 0)]
     mamba = inputs.get("mamba", window is None)
     for hicache in {False, bool(inputs.get("hicache"))}:
         yield from _along_a_path(lengths, window, gated, mamba, hicache)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -141,7 +142,7 @@ def _deepseek_v4_pool(config: Config, device: str, model: DeepSeekV4) -> KvPool:
         max_num_reqs=config.rows,
         swa_size=config.swa_pages * config.page,
         c4_size=tokens // RING_COMPRESSION,
-        c128_size=tokens // 128 + 1,
+        c128_size=math.ceil((tokens + config.page) / 128),  # with the padding page
         c4_state_pool_size=model.state_slots,
         c128_state_pool_size=0,
         page_size=config.page,
