@@ -14,7 +14,7 @@ CHANGES = {
     "reversed": [BY_CREATION._replace(new="return -node.last_access_time")],
     "lfu too": [BY_CREATION, Edit(POLICIES, "LFUStrategy.get_priority", "", "return -node.hit_count, node.id")],
 }
-A_SHARE = (*QUICK, "--shard", "2/4")
+A_SHARE = (*QUICK, "--shard", "2/6")
 
 
 @pytest.fixture(scope="module")

@@ -97,8 +97,8 @@ def test_head_that_the_spec_does_not_judge_has_no_verdict_against_a_base_that_it
 
 def test_repair_of_a_dead_base_passes(switched, tmp_path):
     """Base shows no known finding, since it never gets as far."""
-    report = report_of("check", "--base", switched("dead"), *A_SHARE, cwd=tmp_path, status=0)
-    assert report["findings"]
+    report = report_of("check", "--base", switched("dead"), *QUICK, "--shard", "1/256", cwd=tmp_path, status=0)
+    assert [finding for finding in report["findings"] if finding["cases"]]
 
 
 def test_failure_that_repeats_only_sometimes_says_so(switched, tmp_path):

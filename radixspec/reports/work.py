@@ -13,7 +13,7 @@ from radixspec.differential.formats.operations import ENDING, Admit
 
 ALL = "all"
 ENOUGH_CASES = 10  # among fewer, a known crash or two could look like a dead SGLang
-# A sound SGLang is above 0.7 in each of these, in every group.
+# A sound SGLang is above 0.9 in each of these, in every group.
 LEAST_OPERATIONS, LEAST_WHOLE, LEAST_COMPUTING = 1 / 3, 1 / 5, 1 / 3
 _GROUPED_NUMBERS = ("page", "ranks", "checkpoint_level")
 
