@@ -70,7 +70,7 @@ def test_fault_beyond_the_fuzzers_sizes_gets_a_case_that_replay_confirms(tmp_pat
     done = radixspec("check", *options, "--tiers", "device", "--jobs", 1, "--fail-fast", cwd=tmp_path)
 
     assert done.returncode == 1
-    assert "sglang_swa_validator_equals_the_spec fails too" in done.stdout
+    assert "sglang_swa_validator_equals_the_spec also fails" in done.stdout
     assert "reached:" not in done.stdout
     (case,) = (tmp_path / "out").glob("*.json")
     assert radixspec("replay", case, *options, cwd=tmp_path).returncode == 1

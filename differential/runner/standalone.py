@@ -63,7 +63,15 @@ def _serve(case: str, result: str, rule: str, fault: str, *cores: str) -> None:
     except Exception as error:
         sys.excepthook(type(error), error, error.__traceback__)
         sys.exit(_CANNOT_RUN)
+    finally:
+        _allow(0)  # torch takes a while to exit
     Path(result).write_bytes(msgspec.json.encode(found))
+
+
+def _allow(seconds: float) -> None:
+    """0 lifts the limit."""
+    for timer, factor in _ALARMS.values():
+        signal.setitimer(timer, seconds * factor)
 
 
 def _violations_here(rule: str, case: Case, cores: Sequence[str], fault: str) -> list[str]:
@@ -76,9 +84,7 @@ def _violations_here(rule: str, case: Case, cores: Sequence[str], fault: str) ->
     calls = itertools.count()
 
     def starting(step: int, core: str) -> None:
-        seconds = START_SECONDS if next(calls) < len(cores) else STEP_SECONDS * weight_of(case)
-        for timer, factor in _ALARMS.values():
-            signal.setitimer(timer, seconds * factor)
+        _allow(START_SECONDS if next(calls) < len(cores) else STEP_SECONDS * weight_of(case))
 
     known = load_known().without([fault]).findings
     outcome = run_case(case, Watch(cores, known=known, spacing=spacing_for(case), starting=starting))
