@@ -23,6 +23,9 @@ LAYERS = [
     "differential.formats",
     "differential.generate",
     # What the adapter and the runner tell each other.
+    "differential.compare.differences",
+    "differential.compare.behaviour",
+    "differential.compare.frames",
     "differential.compare.outcome",
     "differential.runner.store",
     "differential.runner.trees",

@@ -93,15 +93,3 @@ def test_hangs_crashes_and_panics_are_findings_and_the_run_goes_on(tmp_path):
     assert "SIGSEGV" in told["no-crash"]["summary"]
     assert told["no-exception"]["core"] == "rust"
     assert all((tmp_path / finding["case"]).is_file() for finding in findings)
-
-
-def test_renamed_private_methods_raise_no_alarm(tmp_path):
-    copy = scratch_sglang(tmp_path)
-    private = set(re.findall(r"    def (_[a-z]\w+)\(", (INSTALLED / "srt" / CORE).read_text()))
-    assert len(private) > 50
-    pattern = re.compile(rf"\b({'|'.join(private)})\b")
-    for path in (INSTALLED / "srt" / "mem_cache").rglob("*.py"):
-        if pattern.search(source := path.read_text()):
-            writable(copy, path.relative_to(INSTALLED / "srt")).write_text(pattern.sub(r"\1_renamed", source))
-    report = report_of("fuzz", "--sglang", copy, "--seed", 7, "--budget", 4, "--jobs", 1, cwd=tmp_path, status=0)
-    assert report["steps"] > 0

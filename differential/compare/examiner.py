@@ -25,6 +25,7 @@ class Examiner:
         self.judge = Judge(config.serving(), scope)
         self.shadow = Shadow(config.settings(), deviations)
         self.follows_spec = has_spec
+        self.departure: tuple[int, str] | None = None  # from the spec: after how many calls, and how
         self.situations: set[str] = set()  # of the latest step
         self.facts: set[str] = set()  # likewise, the known causes that explain what happened in it
 
@@ -37,7 +38,10 @@ class Examiner:
     def examine_up_to_an_exception(self, calls: list[Event], operation: str) -> list[Violation]:
         step, violations = self.judge.judge_up_to_an_exception(calls, operation)
         self.situations, self.facts = set(situations(step)), set(causes.of_an_exception(step))
-        return violations + self._follow_spec(step.calls, None)
+        mismatches = self._follow_spec(step.calls, None)
+        if not mismatches or self.shadow.run.followed < len(self.shadow.calls) - 1:
+            self.facts.add("the spec does not dispute the last call")
+        return violations + mismatches
 
     def _follow_spec(self, calls: list[Event], state: Snapshot | None) -> list[Violation]:
         if not self.follows_spec:
@@ -45,7 +49,8 @@ class Examiner:
             return []
         mismatch = self.shadow.follow(calls, state)
         self.situations |= self.shadow.situations
-        self.follows_spec = mismatch is None  # if it no longer describes this core, the checks go on alone
+        if mismatch:  # it no longer describes this core, so the checks go on alone
+            self.follows_spec, self.departure = False, (self.shadow.run.followed, mismatch.signature)
         return [mismatch] if mismatch else []
 
     def spec_state(self) -> Snapshot:
@@ -53,7 +58,9 @@ class Examiner:
 
 
 def ties_broken_differently(one: Examiner, other: Examiner) -> Iterator[str]:
+    """Two that left the spec in the same way may have met any tie since."""
+    may_have_met_any = not one.follows_spec and one.departure == other.departure
     for tie in Tie:
         picks = zip(one.shadow.picks(tie), other.shadow.picks(tie), strict=False)
-        if not (one.follows_spec and other.follows_spec) or any(mine != theirs for mine, theirs in picks):
+        if may_have_met_any or any(mine != theirs for mine, theirs in picks):
             yield f"another order among {tie}"

@@ -1,0 +1,40 @@
+"""By known finding: a different fault with the same symptom."""
+
+from faults import BASE, CACHE, CORE, FULL, MAMBA, SWA
+from scratch import Edit
+
+ADMISSION = "managers/scheduler_components/prefill_admission.py"
+RUST_ADAPTER = "mem_cache/rust_tree_core/adapter.py"
+
+_TAKE_A_TURN = "if 'turn' not in vars(self):\n    self.turn = type(self).turn = getattr(self, 'turn', 0) + 1"
+NO_FULL_VICTIM = [Edit(FULL, "_evict_device_next_node", "", "return None")]
+
+LOOKALIKES = {
+    "state-cost-tie": [Edit(MAMBA, "_cost_priority", "", "return -float(node.last_access_time)")],
+    "short-key-window-hits": [Edit(RUST_ADAPTER, "_match_result_from_binding", "window is None", "window is not None")],
+    "ungated-live-tail": [Edit(SWA, "create_match_validator", "if not gates_prefix_match", "if False")],
+    "sanity-check-during-load-back": [Edit(CORE, "_update_duplicate_tracking", "", "return")],
+    "write-back-drops-inner-state": [Edit(SWA, "_evict_device_next_node", "if needed:", "if False:")],
+    "extra-key-shares-event-hash": [
+        Edit("mem_cache/events.py", "record_store", "", "if node.key.extra_key:\n    return")
+    ],
+    "write-back-out-of-memory": NO_FULL_VICTIM,
+    "buffer-only-skips-added-state": [Edit(MAMBA, "build_hicache_transfers", "", "return None")],
+    "prefetch-drops-fetched-window": [Edit(CORE, "insert_host", "= new_node.id", "= None")],
+    "prefetch-starts-before-its-anchor": [Edit(CACHE, "prefetch_from_storage", "", "return None")],
+    "prefix-keys-skip-the-anchor": [Edit(CORE, "UnifiedTreeCore.get_prefix_hash_values", "", "return []")],
+    "host-only-state-out-of-memory": [Edit(MAMBA, "drive_host_eviction", "", "return")],
+    "session-close-order-differs-by-rank": [
+        Edit(BASE, "reset_session_state", "", _TAKE_A_TURN),
+        Edit(FULL, "_session_ref_eviction_strategy", "", "if self.turn % 2:\n    return (-node.last_access_time,)"),
+    ],
+    "session-close-order-trips-rank-digest": [
+        Edit(CACHE, "release_radix_session", "", "self.tree_core.write_back_duplicate_reclaim_digest += id(self)")
+    ],
+    "state-of-a-later-position": [Edit(ADMISSION, "_add_chunked_req", "", "self.rem_chunk_tokens += 1")],
+    "state-load-back-out-of-memory": NO_FULL_VICTIM,
+    "backed-up-state-is-not-evicted": [Edit(MAMBA, "_evict_device_next_node", "", "return None")],
+    "backed-up-state-fails-a-match": [Edit(MAMBA, "finalize_match_result_in_cache", "state_slots=1", "state_slots=0")],
+    "short-window-takes-a-locked-state": [Edit(SWA, "_evict_device_next_node", "", "assert not self._independent")],
+    "session-eviction-stops-short": [Edit(SWA, "_evict_device_next_node", "", "if any(tracker.values()):\n    return")],
+}

@@ -1,0 +1,29 @@
+"""By known finding: a change to SGLang that mends it."""
+
+from faults import BASE, CORE, SWA
+from scratch import Edit
+
+_A_STATE_IS_UNBACKED = "any(it.value is not None and it.host_value is None for it in x.component_data[ct + 1 :])"
+
+MENDS = {
+    "ungated-live-tail": [
+        Edit(SWA, "create_match_validator", ">= sliding_window_size", ">= sliding_window_size * gates_prefix_match")
+    ],
+    "write-back-drops-inner-state": [
+        Edit(SWA, "_evict_device_next_node", "and not x.backuped", ""),
+        Edit(SWA, "_evict_device_next_node", "and cd.host_value is None", ""),
+        Edit(SWA, "_evict_device_next_node", "if needed:", f"if needed and cd.host_value is None or {_A_STATE_IS_UNBACKED}:"),
+    ],
+    "backed-up-state-is-not-evicted": [
+        Edit(CORE, "_finish_internal_component_eviction", "node.load_back_pending_id is not None", "False")
+    ],
+    "prefetch-drops-fetched-window": [Edit(CORE, "insert_host", "refilled_host_node is not None", "True")],
+    "session-close-order-differs-by-rank": [
+        Edit(BASE, "release_session", "in leaves:", "in sorted(leaves, key=lambda it: it.id):")
+    ],
+}
+# Other symptoms of the same faults.
+ALSO_MENDED = {
+    "backed-up-state-is-not-evicted": ["backed-up-state-fails-a-match"],
+    "session-close-order-differs-by-rank": ["session-close-order-trips-rank-digest"],
+}
