@@ -12,7 +12,12 @@ MENDS = {
     "write-back-drops-inner-state": [
         Edit(SWA, "_evict_device_next_node", "and not x.backuped", ""),
         Edit(SWA, "_evict_device_next_node", "and cd.host_value is None", ""),
-        Edit(SWA, "_evict_device_next_node", "if needed:", f"if needed and cd.host_value is None or {_A_STATE_IS_UNBACKED}:"),
+        Edit(
+            SWA,
+            "_evict_device_next_node",
+            "if needed:",
+            f"if needed and cd.host_value is None or {_A_STATE_IS_UNBACKED}:",
+        ),
     ],
     "backed-up-state-is-not-evicted": [
         Edit(CORE, "_finish_internal_component_eviction", "node.load_back_pending_id is not None", "False")

@@ -1,11 +1,9 @@
 """The gate finds each kind of fault by generating cases, shrinks it, and tells it."""
 
-import re
-
 import msgspec
 import pytest
 from faults import CORE, DOUBLE_FREE_AT_THE_FLOOR, FAULTS
-from scratch import INSTALLED, Edit, new_findings, radixspec, report_of, scratch_sglang, switched_sglang, writable
+from scratch import Edit, new_findings, radixspec, report_of, scratch_sglang, switched_sglang
 
 from radixspec.campaigns.campaign import Campaign
 from radixspec.differential.formats.case import make_case

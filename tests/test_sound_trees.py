@@ -4,7 +4,7 @@ import re
 
 import pytest
 from faults import CACHE, CORE
-from scratch import INSTALLED, Edit, installed_cases, report_of, scratch_sglang, switched_sglang, writable
+from scratch import INSTALLED, Edit, report_of, scratch_sglang, switched_sglang, writable
 
 from radixspec.differential.formats.case import make_case, save_case
 from radixspec.differential.formats.config import TIERS, Config
@@ -67,7 +67,12 @@ def test_renamed_private_methods_raise_no_alarm(tmp_path):
 
 def test_known_fault_is_known_on_the_host_too(tmp_path):
     config = Config(
-        page=2, mamba="extra_buffer", full_pages=10, checkpoint_level=3, write_policy="write_back", host_only_states=True
+        page=2,
+        mamba="extra_buffer",
+        full_pages=10,
+        checkpoint_level=3,
+        write_policy="write_back",
+        host_only_states=True,
     )
     short, long = Prompt("short", Key((2,))), Prompt("long", Key((1,) * 11))
     squeezed = [Admit((short,)), Admit((long,), chunk=2), Decode(("short",), (2,) * 9), Admit()]
