@@ -84,7 +84,10 @@ class Symbol(StandIn):
     def __init__(self, term: str, sort: str, linear: Sum | None = None) -> None:
         self.term, self.sort, self.linear = term, sort, linear
         self.kind = _KINDS[sort]
+        # What a truth value compares, so that a path is asked nothing that it has settled.
         self.equates: tuple[Symbol, Value] | None = None
+        self.names: tuple[str, str] | None = None  # a term, and the text that it equals
+        self.negates: Symbol | None = None
 
     __add__ = __radd__ = _operator("(+ {a} {b})", math.inf, (1, 1))
     __sub__ = _operator("(- {a} {b})", signs=(1, -1))
@@ -126,12 +129,19 @@ class Symbol(StandIn):
         left, right, _ = _alike(self, other)
         equal = Symbol(f"(= {left} {right})", "Bool")
         equal.equates = (self, other) if self.sort == "Int" and self.linear is not None else None
+        equal.names = (self.term, other) if type(other) is str else None
         return left == right or equal
 
     def __ne__(self, other: object) -> Value:
-        return choose(self == other, False, True)
+        if not isinstance(equal := self == other, Symbol):
+            return not equal
+        unequal = Symbol(f"(not {equal.term})", "Bool")
+        unequal.negates = equal
+        return unequal
 
     def __bool__(self) -> bool:  # type: ignore[override]
+        if self.negates is not None:
+            return not self.negates
         if self.equates:
             left, right = self.equates
             return bool(left <= right and left >= right)
@@ -208,6 +218,7 @@ class Path:
         self.first = first
         self.answers: dict[str, bool] = {}
         self.orderings = Orderings()
+        self.texts: dict[str, str] = {}
         self.questions = 0
         self.refusal = ""
 
@@ -217,11 +228,15 @@ class Path:
             raise Unliftable("it loops over a symbolic value")
         if question.term in self.answers:
             return self.answers[question.term]
+        if question.names and question.names[0] in self.texts:
+            return self.texts[question.names[0]] == question.names[1]
         meanings = {} if question.linear is None else {True: question.linear, False: negation(question.linear)}
         for answer, meaning in meanings.items():
             if self.orderings.implies(meaning):
                 return answer
         answer = self.answers[question.term] = self.first.get(question.term, True)
+        if question.names and answer:
+            self.texts.update([question.names])
         if meanings:
             self.orderings.learn(meanings[answer])
         return answer
