@@ -15,6 +15,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
 from radixspec.differential.adapter.hashing import require_page_hashing
 from radixspec.differential.compare.lockstep import Lockstep, Watch, lockstep
+from radixspec.differential.errors import CannotCheck
 from radixspec.differential.formats.case import make_case
 from radixspec.differential.formats.config import TIERS
 from radixspec.differential.formats.known import load_known
@@ -33,6 +34,8 @@ class CacheMachine(RuleBasedStateMachine):
     known = load_known().findings
 
     def __init__(self) -> None:
+        if not __debug__:
+            raise CannotCheck("-O or PYTHONOPTIMIZE strips SGLang's assertions. Run Python without it.")
         super().__init__()
         self.resources = ExitStack()
         self.runner: Lockstep | None = None

@@ -3,7 +3,7 @@
 from faults import BASE, CORE, SWA
 from scratch import Edit
 
-_A_STATE_IS_UNBACKED = "any(it.value is not None and it.host_value is None for it in x.component_data[ct + 1 :])"
+_SOME_PART_IS_UNBACKED = "any(it.value is not None and it.host_value is None for it in x.component_data[ct:])"
 
 MENDS = {
     "ungated-live-tail": [
@@ -16,7 +16,7 @@ MENDS = {
             SWA,
             "_evict_device_next_node",
             "if needed:",
-            f"if needed and cd.host_value is None or {_A_STATE_IS_UNBACKED}:",
+            f"if {_SOME_PART_IS_UNBACKED}:",
         ),
     ],
     "backed-up-state-is-not-evicted": [

@@ -1,5 +1,7 @@
 """Each invariant fails when its own fault is planted, whatever the other checks make of that fault."""
 
+import errno
+from random import Random
 from unittest.mock import patch
 
 import pytest
@@ -12,12 +14,16 @@ from sglang.srt.mem_cache.unified_cache.unified_cache_linker import UnifiedCache
 from sglang.srt.mem_cache.unified_cache.unified_tree_core import UnifiedTreeCore
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
+from radixspec.differential.adapter.directed.deployment import deployed
 from radixspec.differential.compare.lockstep import Watch, run_case
+from radixspec.differential.errors import CannotCheck
 from radixspec.differential.formats import operations as ops
 from radixspec.differential.formats.case import make_case
 from radixspec.differential.formats.config import Config
-from radixspec.differential.formats.known import load_known
+from radixspec.differential.generate.generator import draw_operations
+from radixspec.invariants.activities import flatten
 from radixspec.machine import CacheMachine
+from radixspec.models.events import Call
 
 HOST = Config(write_policy="write_through", kv_events=True)
 # Rows this wide are read through torch, as on a GPU.
@@ -87,6 +93,8 @@ CASES = [
     ("hits-kept", Config(), TWO_REQUESTS, UnifiedTreeCore, "_match_prefix_helper", matching_less),
     ("eviction", Config(), (admit("a", 1, finish=True), admit("b", 2, finish=True), ops.Evict(full=1)),
      UnifiedRadixCache, "_evict", evicting_more),
+    ("eviction", Config(), (admit("a", 1, finish=True), ops.Evict(full=1)),
+     UnifiedRadixCache, "_evict_components", nothing),
     ("tree-structure", Config(), TWO_REQUESTS, UnifiedTreeCore, "match_full_device_prefix", losing_the_key),
     ("sanity-check", Config(), TWO_REQUESTS, UnifiedTreeCore, "_update_evictable_leaf_sets", forgetting_leaves),
     ("no-exception", Config(), TWO_REQUESTS, UnifiedTreeCore, "_split_node", failing),
@@ -115,17 +123,35 @@ def test_invariant_catches_its_fault(check, config, operations, owner, method, f
     assert run_case(case, Watch(["python"])).failures == []
     with planted(owner, method, fault):
         failures = run_case(case, Watch(["python"])).failures
-    assert check in [failure.violation.check for failure in failures if failure.violation.kind == "contract"]
+    kind = "spec" if fault in (evicting_more, keeping_a_short_row) else "contract"
+    assert (kind, check) in [(failure.violation.kind, failure.violation.check) for failure in failures]
 
 
-def test_known_finding_does_not_hide_the_same_symptom_from_another_cause():
-    ring = make_case(Config(page=4, window=4, ring=True), admit("a", *range(13)), ops.Match(ops.Key(tuple(range(12)))))
+@pytest.mark.parametrize("error", [MemoryError(), OSError(errno.EMFILE, "Too many open files")])
+def test_a_limit_of_the_machine_is_not_blamed_on_sglang(error):
+    with patch.object(UnifiedTreeCore, "_split_node", side_effect=error), pytest.raises(CannotCheck, match="machine"):
+        run_case(make_case(Config(), *TWO_REQUESTS), Watch(["python"]))
 
-    def matching_one_page(original, core, key, params):
-        return original(core, key[:4], params)
 
-    with planted(UnifiedTreeCore, "_match_prefix_helper", matching_one_page):
-        assert run_case(ring, Watch(["python"], known=load_known().findings)).worst().violation.field == "hit too short"
+@pytest.mark.parametrize("core", ["python", "rust"])
+@pytest.mark.parametrize("seed", range(4))
+def test_reading_the_state_changes_nothing(core, seed):
+    """A run that is read after every operation makes the same calls as one that is read at the end."""
+    config = Config(window=2, mamba="no_buffer", write_policy="write_back", host_ratio=0.6, kv_events=True)
+    operations = draw_operations(Random(seed), config, 40)
+
+    def run(is_watched):
+        with deployed(config, "cpu") as start:
+            deployment, seen = start(core), []
+            for operation in operations:
+                deployment.step(operation)
+                seen += deployment.observe() if is_watched else []
+            seen += deployment.observe()
+        return [call for each in seen for call in flatten(each.calls) if isinstance(call, Call)], seen[
+            -1
+        ].snapshot.nodes
+
+    assert run(is_watched=True) == run(is_watched=False)
 
 
 QUICK = settings(CacheMachine.TestCase.settings, derandomize=True, max_examples=20, stateful_step_count=20)

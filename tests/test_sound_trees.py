@@ -66,14 +66,8 @@ def test_renamed_private_methods_raise_no_alarm(tmp_path):
 
 
 def test_known_fault_is_known_on_the_host_too(tmp_path):
-    config = Config(
-        page=2,
-        mamba="extra_buffer",
-        full_pages=10,
-        checkpoint_level=3,
-        write_policy="write_back",
-        host_only_states=True,
-    )
+    host = {"write_policy": "write_back", "host_only_states": True}
+    config = Config(page=2, mamba="extra_buffer", full_pages=10, checkpoint_level=3, **host)
     short, long = Prompt("short", Key((2,))), Prompt("long", Key((1,) * 11))
     squeezed = [Admit((short,)), Admit((long,), chunk=2), Decode(("short",), (2,) * 9), Admit()]
     save_case(make_case(config, *squeezed, Abort("short"), Admit()), tmp_path / "case.json")

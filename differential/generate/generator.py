@@ -1,7 +1,8 @@
 """Random cases: a configuration, and operations that suit it."""
 
 from random import Random
-from typing import Any
+
+from msgspec import convert
 
 from radixspec.differential.formats import operations as ops
 from radixspec.differential.formats.case import Case, make_case
@@ -20,7 +21,7 @@ def draw_config(rng: Random, tiers: tuple[str, ...] = TIERS) -> Config:
     has_window, has_state = chance(0.55), chance(0.45)
     ring = has_window and not has_state and chance(0.2)
     page = rng.choice([RING_COMPRESSION] * 5 + [LARGE_PAGE] if ring else [1] * 6 + [2] * 4 + [4] * 2 + [LARGE_PAGE])
-    options: dict[str, Any] = {
+    options: dict[str, object] = {
         "page": page,
         "ring": ring,
         "eagle": not has_state and chance(0.25),
@@ -58,14 +59,14 @@ def draw_config(rng: Random, tiers: tuple[str, ...] = TIERS) -> Config:
     if tier == "storage" and not options["sessions"] and chance(0.22):
         options |= _draw_linker(rng)
     elif tier != "device":
-        options |= _draw_lower_tiers(rng, tier, options)
+        options |= _draw_lower_tiers(rng, tier, convert(options, Config))
     elif not ring and chance(0.2):
-        options |= _draw_unified_pool(rng, options)
+        options |= _draw_unified_pool(rng, convert(options, Config))
     options["media"] = not (options["eagle"] or options.get("kv_events")) and chance(0.12)
-    return Config(**options)
+    return convert(options, Config)
 
 
-def _draw_linker(rng: Random) -> dict[str, Any]:
+def _draw_linker(rng: Random) -> dict[str, object]:
     return {
         "linker": rng.choice(["layer_wise", "layer_wise", "prefetch", "async_prefetch"]),
         "prefetch_policy": rng.choice(["wait_complete", "wait_complete", "best_effort", "timeout"]),
@@ -73,27 +74,27 @@ def _draw_linker(rng: Random) -> dict[str, Any]:
     }
 
 
-def _draw_unified_pool(rng: Random, device: dict[str, Any]) -> dict[str, Any]:
+def _draw_unified_pool(rng: Random, device: Config) -> dict[str, object]:
     """Room that one component leaves is the others', so the pools are smaller."""
-    options: dict[str, Any] = {
+    options: dict[str, object] = {
         "unified": True,
         "head_bytes": 16,
         "full_pages": rng.choice([10, 14, 20]),
         "swa_pages": 10,
     }
-    window = device.get("window", 0)
+    window = device.window or 0
     if window > 1 and rng.random() < 0.45:
         options["short_window"] = rng.randint(1, window - 1)
-    elif window and not device.get("mamba") and not device["sessions"] and rng.random() < 0.7:
+    elif window and not device.mamba and not device.sessions and rng.random() < 0.7:
         options |= {"policy": "joint_lru", "policy_threshold": 2}
     return options
 
 
-def _draw_lower_tiers(rng: Random, tier: str, device: dict[str, Any]) -> dict[str, Any]:
-    options: dict[str, Any] = {
+def _draw_lower_tiers(rng: Random, tier: str, device: Config) -> dict[str, object]:
+    options: dict[str, object] = {
         "write_policy": rng.choice(["write_through"] * 2 + ["write_through_selective"] + ["write_back"] * 2),
         "host_ratio": rng.choice([0.3, 0.6, 1.0, 2.0, 3.0]),
-        "load_back_threshold": rng.choice([1, 1, 1, 2 * device["page"] + 1]),
+        "load_back_threshold": rng.choice([1, 1, 1, 2 * device.page + 1]),
         "kv_events": rng.random() < 0.5,
         "ranks": rng.choice([1] * 6 + [2]),
     }
@@ -102,11 +103,11 @@ def _draw_lower_tiers(rng: Random, tier: str, device: dict[str, Any]) -> dict[st
             "storage": True,
             "host_ratio": rng.choice([0.8, 1.0, 2.0, 3.0]),
             "prefetch_policy": rng.choice(["wait_complete", "wait_complete", "best_effort", "timeout"]),
-            "buffer_only": options["write_policy"] != "write_back" and not device["ring"] and rng.random() < 0.6,
+            "buffer_only": options["write_policy"] != "write_back" and not device.ring and rng.random() < 0.6,
             "prefix_keys": rng.random() < 0.3,
             "ranks": rng.choice([1] * 4 + [2]),
         }
-    if device.get("mamba") and not options.get("buffer_only"):
+    if device.mamba and not options.get("buffer_only"):
         options["host_only_states"] = rng.random() < 0.15
     return options
 

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable
 from random import Random
-from typing import Any
 
-from msgspec import structs
+from msgspec import convert, structs
 
 from radixspec.differential.formats import operations as ops
 from radixspec.differential.formats.case import Case, make_case
@@ -43,9 +42,14 @@ def extreme(rng: Random, shape: Shape, size: int, tiers: tuple[str, ...]) -> Cas
     """The shape is built, pushed off the device, and asked for again."""
     drawn = draw_config(rng, tiers)
     pages = min(2 * size + 16, MAX_POOL_TOKENS // drawn.page)
-    roomy: dict[str, Any] = {"full_pages": pages, "swa_pages": pages, "states": min(size + 16, 4096), "host_ratio": 2.0}
+    roomy: dict[str, object] = {
+        "full_pages": pages,
+        "swa_pages": pages,
+        "states": min(size + 16, 4096),
+        "host_ratio": 2.0,
+    }
     roomy |= {"checkpoint_level": 3, "ranks": 1}
-    config = Config(**structs.asdict(drawn) | roomy)
+    config = convert(structs.asdict(drawn) | roomy, Config)
     building = shape(size, config.page)
     first = next(op.prompt.key.tokens for op in building if isinstance(op, ops.Arrive))
     leaving: list[ops.Op] = [ops.Settle(), ops.Evict(full=pages * config.page)]

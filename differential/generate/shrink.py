@@ -1,9 +1,9 @@
 """Makes a failing case smaller, for as long as it stays the same failure."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TypeVar, cast
 
-from msgspec import structs
+from msgspec import ValidationError, convert, structs
 
 from radixspec.differential.formats import operations as ops
 from radixspec.differential.formats.case import Case, weight_of
@@ -12,6 +12,7 @@ from radixspec.differential.formats.config import Config, Record
 # Given a case: the step at which it shows the failure, or None.
 Probe = Callable[[Case], int | None]
 MAX_ATTEMPTS = 600  # a count and not a time, so that the result is the same on every machine
+T = TypeVar("T")
 
 
 def shrink(case: Case, probe: Probe, attempts: int = MAX_ATTEMPTS) -> Case:
@@ -60,42 +61,47 @@ def _simpler_configs(case: Case) -> Iterator[Case]:
         ("unified", "short_window"),
         *((name,) for name in Config.__struct_fields__),
     ]
-    changes: list[dict[str, Any]] = [{name: getattr(default, name) for name in group} for group in groups]
+    changes: list[dict[str, object]] = [{name: getattr(default, name) for name in group} for group in groups]
     changes += [{name: getattr(config, name) // 2 for name in ("full_pages", "swa_pages")}] * (config.full_pages > 64)
     changes += [{"page": config.page // 2 or 1}, {"window": config.window and max(config.window - 1, 1)}]
     for change in changes:
         try:
-            simpler = Config(**structs.asdict(config) | change)
-        except ValueError:
+            simpler = convert(structs.asdict(config) | change, Config)
+        except ValidationError:
             continue
         if simpler != config:
             yield structs.replace(case, config=simpler)
 
 
-def _rewritten(value: Any, rewrite: Callable[[str, Any], Any]) -> Any:
+def _rewritten(value: T, rewrite: Callable[[str, object], object]) -> T:
     """A copy in which `rewrite` has seen every field, by name, at any depth."""
     if isinstance(value, Record):
         fields = structs.asdict(value).items()
-        return type(value)(**{name: rewrite(name, _rewritten(item, rewrite)) for name, item in fields})
-    return tuple(_rewritten(item, rewrite) for item in value) if isinstance(value, tuple) else value
+        return cast(T, type(value)(**{name: rewrite(name, _rewritten(item, rewrite)) for name, item in fields}))
+    return cast(T, tuple(_rewritten(item, rewrite) for item in value)) if isinstance(value, tuple) else value
 
 
 def _simpler_keys(case: Case) -> Iterator[Case]:
     """Keys matter through what they share, so they are all changed alike."""
     page = case.config.page
 
-    def everywhere(field: str, change: Callable[[Any], Any]) -> Case:
-        return structs.replace(
-            case, ops=_rewritten(case.ops, lambda name, item: change(item) if name == field else item)
-        )
+    def keys(change: Callable[[ops.Key], ops.Key]) -> Case:
+        changed = _rewritten(case.ops, lambda _, item: change(item) if isinstance(item, ops.Key) else item)
+        return structs.replace(case, ops=changed)
+
+    def tokens_up_to(most: int) -> Case:
+        def capped(field: str, item: object) -> object:
+            return tuple(min(token, most) for token in item) if field == "tokens" and isinstance(item, tuple) else item
+
+        return structs.replace(case, ops=_rewritten(case.ops, capped))
 
     candidates = [
-        everywhere("key", lambda key: ops.Key(key.tokens)),
-        everywhere("key", lambda key: structs.replace(key, tokens=key.tokens[::2])),
-        everywhere("key", lambda key: structs.replace(key, tokens=key.tokens[page:] or key.tokens)),
-        everywhere("key", lambda key: structs.replace(key, tokens=key.tokens[:-1] or key.tokens)),
-        everywhere("tokens", lambda tokens: tuple(min(token, 1) for token in tokens)),
-        everywhere("tokens", lambda tokens: tuple(min(token, 2) for token in tokens)),
+        keys(lambda key: ops.Key(key.tokens)),
+        keys(lambda key: structs.replace(key, tokens=key.tokens[::2])),
+        keys(lambda key: structs.replace(key, tokens=key.tokens[page:] or key.tokens)),
+        keys(lambda key: structs.replace(key, tokens=key.tokens[:-1] or key.tokens)),
+        tokens_up_to(1),
+        tokens_up_to(2),
     ]
     return (candidate for candidate in candidates if candidate != case)
 
@@ -103,10 +109,10 @@ def _simpler_keys(case: Case) -> Iterator[Case]:
 def _simpler_operations(case: Case) -> Iterator[Case]:
     for index, op in enumerate(case.ops):
         for simpler in _simpler(op, case.config.page):
-            yield structs.replace(case, ops=(*case.ops[:index], simpler, *case.ops[index + 1 :]))
+            yield structs.replace(case, ops=(*case.ops[:index], cast(ops.Op, simpler), *case.ops[index + 1 :]))
 
 
-def _simpler(value: Any, page: int) -> Iterator[Any]:
+def _simpler(value: object, page: int) -> Iterator[object]:
     if isinstance(value, Record):
         for field in structs.fields(value):
             item = getattr(value, field.name)
@@ -128,20 +134,20 @@ def _simpler(value: Any, page: int) -> Iterator[Any]:
 def _renamed(case: Case) -> Case:
     names: dict[str, str] = {}
 
-    def rename(field: str, item: Any) -> Any:
-        if field == "requests":
+    def rename(field: str, item: object) -> object:
+        if field == "requests" and isinstance(item, tuple):
             return tuple(rename("request", name) for name in item)
         if field in ("request", "holder"):
             letter = field[0]
-            return names.setdefault(letter + item, f"{letter}{sum(name[0] == letter for name in names) + 1}")
+            return names.setdefault(f"{letter}{item}", f"{letter}{sum(name[0] == letter for name in names) + 1}")
         return item
 
     prompts: dict[str, ops.Prompt] = {}
 
-    def as_first_given(field: str, item: Any) -> Any:
+    def as_first_given(field: str, item: object) -> object:
         """Only a request's first prompt counts, so a later one that says otherwise would mislead."""
-        if field == "prompts":
+        if field == "prompts" and isinstance(item, tuple):
             return tuple(as_first_given("prompt", prompt) for prompt in item)
-        return prompts.setdefault(item.request, item) if field == "prompt" and item.key.tokens else item
+        return prompts.setdefault(item.request, item) if isinstance(item, ops.Prompt) and item.key.tokens else item
 
     return structs.replace(case, ops=_rewritten(_rewritten(case.ops, rename), as_first_given))

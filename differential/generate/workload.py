@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass, field
 from random import Random
-from typing import Any
+from typing import cast
 
 from radixspec.differential.formats import operations as ops
-from radixspec.differential.formats.config import Config
+from radixspec.differential.formats.config import Component, Config
 from radixspec.models.state import Namespace
 
 SESSIONS = ("s1", "s2")
@@ -235,7 +235,7 @@ class Workload:
         self.names += 1
         self.holders.append(f"h{self.names}")
         head = ops.Key(key.tokens[: len(key.tokens) - config.page * rng.randint(1, 3)], *key.namespace)
-        component: Any = rng.choice(config.settings().components)
+        component = self._component()
         everything = config.full_pages * config.page
         eviction = ops.EvictHost(component, everything) if host else ops.Evict(**{component: everything})
         self.script += [ops.Lock(self.holders[-1], key, host), ops.Match(head), eviction]
@@ -272,8 +272,10 @@ class Workload:
         self.script.append(ops.Settle())
 
     def evict_host(self) -> None:
-        component: Any = self.rng.choice(self.config.settings().components)
-        self.script.append(ops.EvictHost(component, self._amount()))
+        self.script.append(ops.EvictHost(self._component(), self._amount()))
+
+    def _component(self, *likelier: str) -> Component:
+        return cast(Component, self.rng.choice([*likelier, *self.config.settings().components]))
 
     def work(self) -> None:
         worker: ops.Worker = self.rng.choice(["query", "read", "sync", "write"])
@@ -319,7 +321,7 @@ class Workload:
         self._leave_device(thoroughly=rng.random() < 0.7)
         self.settle()
         if not (self.config.buffer_only or self.config.linker):
-            component: Any = rng.choice(["full", "full", *self.config.settings().components])
+            component = self._component("full", "full")
             host_tokens = math.ceil(self.config.full_pages * self.config.page * self.config.host_ratio)
             self.script.append(ops.EvictHost(component, rng.choice([host_tokens, host_tokens, self._amount()])))
         if rng.random() < 0.2 * self.config.ranks:

@@ -148,7 +148,7 @@ def tell_operation(op: ops.Op) -> str:
         case ops.LosePage():
             words = [f"stored page {op.index}"]
         case _:
-            words = [_MEANING[type(op)]]
+            words = [_MEANING.get(type(op)) or " ".join(map(str, msgspec.structs.astuple(op)))]
     if (rank := getattr(op, "rank", None)) is not None:
         words.append(f"on rank {rank}")
     return clipped(
