@@ -110,6 +110,7 @@ Reply = Ran | Shrunk | Returned | Tried | Refused
 class Order(msgspec.Struct):
     number: int
     task: Task
+    can_wait: bool = False  # it runs only on a worker that would be idle
 
 
 class Answer(msgspec.Struct):

@@ -93,20 +93,22 @@ def _serve(client: Connection, setup: Setup) -> None:
     from .worker import Worker
 
     orders: deque[Order] = deque()
+    can_wait: deque[Order] = deque()
     idle: list[Worker] = []
     busy: dict[object, tuple[Worker, Order]] = {}
     while True:
-        while orders and len(busy) < setup.jobs:
-            order = orders.popleft()
+        while (orders or can_wait) and len(busy) < setup.jobs:
+            order = (orders or can_wait).popleft()
             worker = idle.pop() if idle and not _needs_new_worker(order) else Worker(setup)
             worker.send(order.task)
             busy[worker.connection] = worker, order
         for ready in wait([client, *(worker.connection for worker, _ in busy.values())]):
             if ready is client:
                 try:
-                    orders.append(msgspec.json.decode(client.recv_bytes(), type=Order))
+                    order = msgspec.json.decode(client.recv_bytes(), type=Order)
                 except (EOFError, ConnectionError):
                     return
+                (can_wait if order.can_wait else orders).append(order)
                 continue
             worker, order = busy.pop(ready)
             reply, alive = worker.receive()

@@ -71,6 +71,7 @@ class Target(Runner):
         self.setup, self.connection, self.log = setup, connection, log
         self.numbers = itertools.count()
         self.answers: dict[int, Reply] = {}
+        self.begun: dict[bytes, int] = {}  # by encoded task: its number
         # A thread sends, since the server stops reading while its answers are not read.
         # An executor would not do: an interrupt can leave its lock held, and the run would never end.
         self.outbox: SimpleQueue[bytes | None] = SimpleQueue()
@@ -95,7 +96,15 @@ class Target(Runner):
             raise CannotCheck(greeting.reason + f"\n{self._last_lines(30)}" * greeting.see_log)
         return greeting
 
+    def begin(self, tasks: Iterable[Task]) -> None:
+        """Idle workers get a head start on tasks that are submitted later."""
+        for task in tasks:
+            number = self.begun[msgspec.json.encode(task)] = next(self.numbers)
+            self.outbox.put(msgspec.json.encode(Order(number, task, can_wait=True)))
+
     def submit(self, task: Task) -> int:
+        if self.begun and (begun := self.begun.pop(msgspec.json.encode(task), None)) is not None:
+            return begun
         number = next(self.numbers)
         self.outbox.put(msgspec.json.encode(Order(number, task)))
         return number

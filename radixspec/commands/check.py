@@ -55,6 +55,9 @@ def gate_run(
         if options.device != "cpu":
             report.notes.append("the proofs run only with --device cpu")
         if proofs:
+            # Most of a proof keeps only one worker busy.
+            cases = dict.fromkeys([*fresh[options.shard.share], *fixed[options.shard.share]])
+            target.begin(map(campaign.task, cases if target.setup.jobs > 1 else ()))
             proofs.settle(campaign)
         # The accepted entries' own cases are short, so they tell a further change best.
         short = [case for case in saved if acceptance.recorded(case)] if is_first else []
