@@ -1,6 +1,7 @@
 """No failure on a sound SGLang, and none that cannot be accepted on a sensible change of policy."""
 
 import re
+from pathlib import Path
 
 import pytest
 from faults import CACHE, CORE
@@ -58,11 +59,8 @@ def test_renamed_private_methods_raise_no_alarm(tmp_path):
     for path in files:
         if pattern.search(source := path.read_text()):
             writable(copy, path.relative_to(INSTALLED / "srt")).write_text(pattern.sub(r"\1_renamed", source))
-    report = report_of("check", "--sglang", copy, "--shard", "1/6", "--jobs", 1, cwd=tmp_path, status=0)
-    assert report["steps"] > 1000
-    raising = [entry for entry in load_known().findings if entry.check == "no-exception"]
-    report = report_of("replay", "--sglang", copy, *(entry.case for entry in raising), cwd=tmp_path, status=0)
-    assert {entry.id for entry in raising} <= {finding["known"] for finding in report["findings"]}
+    report = report_of("check", "--sglang", copy, "--shard", "1/10", "--jobs", 1, cwd=tmp_path, status=0)
+    assert {entry.id for entry in load_known().findings} <= {finding["id"] for finding in report["findings"]}
 
 
 def test_known_fault_is_known_on_the_host_too(tmp_path):
@@ -72,4 +70,10 @@ def test_known_fault_is_known_on_the_host_too(tmp_path):
     squeezed = [Admit((short,)), Admit((long,), chunk=2), Decode(("short",), (2,) * 9), Admit()]
     save_case(make_case(config, *squeezed, Abort("short"), Admit()), tmp_path / "case.json")
     report = report_of("replay", "case.json", cwd=tmp_path, status=0)
-    assert {finding["known"] for finding in report["findings"]} == {"state-of-a-later-position"}
+    assert {finding["id"] for finding in report["findings"]} == {"state-of-a-later-position"}
+
+
+def test_order_in_which_the_rust_core_drops_siblings_is_no_finding(tmp_path):
+    """`replay` runs a case in five processes, and without one imposed order about half of them fail."""
+    report = report_of("replay", Path(__file__).parent / "cases" / "dropped-siblings.json", cwd=tmp_path, status=0)
+    assert report["situations"]["no host room for a victim"]

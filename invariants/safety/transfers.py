@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from radixspec.invariants.doubts import share_a_path
 from radixspec.invariants.history import Step
 from radixspec.invariants.observation import describe
 from radixspec.invariants.positions import cached_positions, leads_to
@@ -30,12 +31,17 @@ def check_write_through(step: Step) -> Iterator[Violation]:
         wanted += [it.key for each in step.publications for it in each.made if len(it.key.units) > each.request.counted]
     refused = step.backups_without_room() if wanted else []
     for key in dict.fromkeys(wanted):
-        if "unsent backups" in step.after.pending:
-            return  # when they are sent is policy
-        has_no_room = any(leads_to(node, key) for node in refused)
-        step.history.tally.count("write-policy: write-through copies", not has_no_room)
-        if not has_no_room:
+        # When a backup is sent is policy.
+        is_due = "unsent backups" not in step.after.pending and not any(leads_to(node, key) for node in refused)
+        step.history.tally.count("write-policy: write-through copies", is_due)
+        if is_due:
             yield from _is_on_the_host(step, key, key in asked)
+
+
+def _is_being_copied(step: Step, key: Prefix) -> bool:
+    """A window or a state that is added meanwhile waits for a later backup."""
+    copies = (lock for lock in step.before.locks if lock.holder in ("a backup", "a load-back"))
+    return any(share_a_path(lock.node, key) for lock in copies)
 
 
 def _is_on_the_host(step: Step, key: Prefix, was_asked_for: bool) -> Iterator[Violation]:
@@ -43,7 +49,7 @@ def _is_on_the_host(step: Step, key: Prefix, was_asked_for: bool) -> Iterator[Vi
     if missing := on_device[FULL] - on_host[FULL]:
         summary = f"{describe(key)} is not backed up from position {min(missing)}, although the host has room"
         yield contract(POLICY, "Full not backed up", summary)
-    elif was_asked_for and key in step.after.nodes and not step.before.pending:
+    elif was_asked_for and key in step.after.nodes and not _is_being_copied(step, key):
         slots = step.after.nodes[key].slots
         for component in (SWA, MAMBA) if step.serving.tree.swa_host_pool else (MAMBA,):
             if (DEVICE, component) in slots and (HOST, component) not in slots:
