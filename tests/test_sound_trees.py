@@ -74,6 +74,6 @@ def test_known_fault_is_known_on_the_host_too(tmp_path):
 
 
 def test_order_in_which_the_rust_core_drops_siblings_is_no_finding(tmp_path):
-    """`replay` runs a case in five processes, and without one imposed order about half of them fail."""
+    """`replay` runs a case in several processes, and without one imposed order about half of them fail."""
     report = report_of("replay", Path(__file__).parent / "cases" / "dropped-siblings.json", cwd=tmp_path, status=0)
     assert report["situations"]["no host room for a victim"]

@@ -16,9 +16,10 @@ RULE = "linker: a stored prefix is restored"
 
 class LinkedStore:
     def __init__(self, mode: str | None, prefetch_policy: str) -> None:
-        self.mode, self.waits_for_prefetch = mode, prefetch_policy == "wait_complete"
+        self.mode, self.policy = mode, prefetch_policy
         self.offloads: list[PlanOffload] = []
         self.fetching: dict[str, Prefix] = {}  # by request: the prefix that its prefetch must put in the tree
+        self.late: set[str] = set()  # those of them whose deadline has passed
 
     def check(self, step: Step) -> Iterator[Violation]:
         yield from self._offloads_are_stored(step)
@@ -53,16 +54,20 @@ class LinkedStore:
         self.offloads = [it for it in self.offloads if not any(stored_positions(gone, it.node, page).values())]
 
     def _prefetches_restore(self, step: Step) -> Iterator[Violation]:
+        if step.operation == "wait" and self.policy == "timeout":
+            self.late.update(self.fetching)
         for call in step.calls:
             match call:
                 case on.LinkedPrefetch(was_fetching=False):
                     yield from self._promise(step, call)
                 case Insert():
                     self._settle(step, [name for name, key in self.fetching.items() if leads_to(key, call.key)], True)
+                case on.PrefetchProgress(done=True) if self.policy == "best_effort":
+                    self.fetching.pop(call.request, None)  # a request that does not wait is owed nothing
                 case on.PrefetchProgress(done=True) if call.request in self.fetching:
-                    key = self.fetching[call.request]
-                    self._settle(step, [call.request], self.waits_for_prefetch)
-                    if self.waits_for_prefetch:
+                    key, is_in_time = self.fetching[call.request], call.request not in self.late
+                    self._settle(step, [call.request], is_in_time)
+                    if is_in_time:
                         summary = f"request {call.request} goes on without {describe(key)}, which is stored"
                         yield contract(CHECK, "not restored", summary)
                 case on.PrefetchProgress(done=False):
@@ -81,7 +86,7 @@ class LinkedStore:
                         it for it, key in self.fetching.items() if restorable(step, step.after, key, 0) < len(key.units)
                     ]
                     self._settle(step, lost, False)
-                case on.Eviction() if call.shortfall:
+                case on.Eviction() if call.shortfall and step.operation != "evict":
                     self._settle(step, list(self.fetching), False)  # it does not show whose slots were refused
 
     def _settle(self, step: Step, names: list[str], is_judged: bool) -> None:
@@ -96,6 +101,7 @@ class LinkedStore:
         key, start = matches[0].key, matches[0].result.device_length
         if (owed := restorable(step, step.after, key, start)) > start:
             self.fetching[prefetch.request] = key.cut(owed)
+            self.late.discard(prefetch.request)
 
 
 def _offers_are_whole(step: Step) -> Iterator[Violation]:
