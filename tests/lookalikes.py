@@ -29,9 +29,11 @@ LOOKALIKES = {
         Edit(FULL, "_session_ref_eviction_strategy", "", "if self.turn % 2:\n    return (-node.last_access_time,)"),
     ],
     "session-close-order-trips-rank-digest": [
-        Edit(CACHE, "release_radix_session", "", "self.tree_core.write_back_duplicate_reclaim_digest += id(self)")
+        Edit(CACHE, "match_prefix", "", "self.tree_core.write_back_duplicate_reclaim_digest += id(self) % 99991")
     ],
-    "state-of-a-later-position": [Edit(ADMISSION, "_add_chunked_req", "", "self.rem_chunk_tokens += 1")],
+    "state-of-a-later-position": [
+        Edit(ADMISSION, "_add_chunked_req", "", "if self.rem_chunk_tokens:\n    self.rem_chunk_tokens += 1")
+    ],
     "state-load-back-out-of-memory": NO_FULL_VICTIM,
     "backed-up-state-is-not-evicted": [Edit(MAMBA, "_evict_device_next_node", "", "return None")],
     "backed-up-state-fails-a-match": [Edit(MAMBA, "finalize_match_result_in_cache", "state_slots=1", "state_slots=0")],

@@ -16,6 +16,14 @@ import radixspec as radixspec_package
 INSTALLED = Path(importlib.util.find_spec("sglang").submodule_search_locations[0])
 
 QUICK = ("--cores", "python", "--tiers", "device", "--jobs", "1")
+LAUNCHER = ("-m", "radixspec")
+# `accept` and `mutate` take no shard. What is tested of them does not depend on the gate's size.
+WITH_A_SMALL_GATE = (
+    "-c",
+    "from radixspec.differential.generate import gate; gate.GENERATED = 128\n"
+    "from radixspec.commands import mutate; mutate.CASES_BEYOND_THE_GATE = 20\n"
+    "import runpy; runpy.run_module('radixspec', run_name='__main__')",
+)
 
 
 class Edit(NamedTuple):
@@ -107,7 +115,7 @@ def installed_cases():
 
 
 def radixspec(*arguments, cwd, **options):
-    command = [sys.executable, "-m", "radixspec", *map(str, arguments)]
+    command = [sys.executable, *LAUNCHER, *map(str, arguments)]
     return subprocess.run(command, cwd=cwd, capture_output=True, text=True, check=False, **options)
 
 

@@ -14,11 +14,11 @@ CHANGES = {
     "reversed": [BY_CREATION._replace(new="return -node.last_access_time")],
     "lfu too": [BY_CREATION, Edit(POLICIES, "LFUStrategy.get_priority", "", "return -node.hit_count, node.id")],
 }
-A_SHARE = (*QUICK, "--shard", "2/6")
+A_SHARE = (*QUICK, "--shard", "2/2")
 
 
 @pytest.fixture(scope="module")
-def recorded(tmp_path_factory):
+def recorded(tmp_path_factory, small_gate_throughout):
     folder = tmp_path_factory.mktemp("accept")
     head, switch = switched_sglang(folder, CHANGES)
     switch.write_text("accepted")

@@ -38,9 +38,9 @@ def test_gate_passes_and_reaches_every_hard_situation(tmp_path):
 def test_one_cause_is_one_finding_whatever_the_number_of_jobs(tmp_path):
     copy = scratch_sglang(tmp_path, DOUBLE_FREE_AT_THE_FLOOR)
     options = ("--sglang", copy, "--cores", "python", "--tiers", "device")
-    whole = report_of("check", *options, "--jobs", 3, "--shard", "1/4", cwd=tmp_path, status=1)
+    whole = report_of("check", *options, "--jobs", 3, "--shard", "2/8", cwd=tmp_path, status=1)
     first = report_of(
-        "check", *options, "--jobs", 1, "--shard", "1/4", "--fail-fast", "--out", "first", cwd=tmp_path, status=1
+        "check", *options, "--jobs", 1, "--shard", "2/8", "--fail-fast", "--out", "first", cwd=tmp_path, status=1
     )
 
     (finding,) = new_findings(whole)

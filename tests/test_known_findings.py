@@ -1,5 +1,6 @@
 """A known finding covers its own fault and no other, and an SGLang that has mended it passes."""
 
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -7,7 +8,7 @@ from lookalikes import LOOKALIKES
 from mends import ALSO_MENDED, MENDS
 from scratch import new_findings, report_of, scratch_sglang, switched_sglang
 
-from radixspec.differential.formats.case import load_case
+from radixspec.differential.formats.case import load_case, save_case
 from radixspec.differential.formats.config import TIERS
 from radixspec.differential.formats.known import load_known
 from radixspec.differential.generate.gate import gate_cases
@@ -35,10 +36,14 @@ def run_with(tmp_path_factory):
         yield run
 
 
-@pytest.mark.parametrize("name", ENTRIES)
-def test_another_fault_with_the_same_symptom_is_new(name, run_with):
-    entry = ENTRIES[name]
-    cores = () if entry.kind == "parity" else ("python",)
+def cores_for(name):
+    return () if ENTRIES[name].kind == "parity" else ("python",)
+
+
+@cache
+def first_to_show(name, run_with):
+    """Of the gate's cases: the first in which the lookalike's symptom is reported as new."""
+    entry, cores = ENTRIES[name], cores_for(name)
 
     def has_the_symptom(failure):
         seen = failure.violation
@@ -46,16 +51,22 @@ def test_another_fault_with_the_same_symptom_is_new(name, run_with):
 
     cases = [own_case(name), *gate_cases(0, TIERS)]
     cases = [case for case in cases if all(getattr(case.config, key) == it for key, it in entry.config.items())]
-    showing = next((it for it in cases if any(map(has_the_symptom, run_with(name, it, cores=cores).new))), None)
-    assert showing
-    assert not run_with("", showing, cores=cores).new
+    return next((it for it in cases if any(map(has_the_symptom, run_with(name, it, cores=cores).new))), None)
+
+
+@pytest.mark.parametrize("name", ENTRIES)
+def test_another_fault_with_the_same_symptom_is_new(name, run_with):
+    case = first_to_show(name, run_with)
+    assert case
+    assert not run_with("", case, cores=cores_for(name)).new
 
 
 @pytest.mark.parametrize("name", ["prefix-keys-skip-the-anchor", "state-of-a-later-position"])
-def test_check_fails_on_a_fault_beside_a_known_one(name, tmp_path):
+def test_replay_fails_on_a_fault_beside_a_known_one(name, run_with, tmp_path):
     entry, tree = ENTRIES[name], scratch_sglang(tmp_path, *LOOKALIKES[name])
-    options = ("--sglang", tree, "--tiers", own_case(name).config.tier, "--fail-fast", *PYTHON)
-    (finding,) = new_findings(report_of("check", *options, cwd=tmp_path, status=1))
+    save_case(first_to_show(name, run_with), tmp_path / "case.json")
+    options = ("case.json", "--sglang", tree, "--cores", "python")
+    (finding,) = new_findings(report_of("replay", *options, cwd=tmp_path, status=1))
     assert (finding["check"], finding["field"] in entry.fields) == (entry.check, True)
 
 
@@ -69,6 +80,6 @@ def test_a_fault_is_known_until_it_is_mended_and_then_nothing_is_found(name, run
 
 def test_check_passes_with_every_deviation_mended(tmp_path):
     tree = scratch_sglang(tmp_path, *(edit for edits in MENDS.values() for edit in edits))
-    report = report_of("check", "--sglang", tree, *PYTHON, cwd=tmp_path, status=0)
+    report = report_of("check", "--sglang", tree, "--shard", "1/6", *PYTHON, cwd=tmp_path, status=0)
     mended = {*MENDS, *(name for names in ALSO_MENDED.values() for name in names)}
     assert mended == set(report["stale_known_findings"])

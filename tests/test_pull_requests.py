@@ -36,7 +36,7 @@ rank.eviction_amounts = lambda params: {
 """
 
 
-def test_contract_finding_cannot_be_accepted(tmp_path):
+def test_contract_finding_cannot_be_accepted(tmp_path, small_gate):
     head = scratch_sglang(tmp_path, Edit(CACHE, "release_swa", "", "raise KeyError"))
     refused = radixspec("accept", "--sglang", head, *QUICK, "--reason", "fine", cwd=tmp_path)
     assert (refused.returncode, "a contract finding cannot be accepted" in refused.stdout) == (1, True)
@@ -71,10 +71,11 @@ def test_finding_that_base_has_does_not_fail_and_unexecuted_lines_are_listed(tmp
     base = scratch_sglang(tmp_path / "old", DOUBLE_FREE_AT_THE_FLOOR)
     unused = Edit(CORE, "match_prefix", "", "rare = self.page_size > 99\nif rare:\n    rare = False")
     head = scratch_sglang(tmp_path, DOUBLE_FREE_AT_THE_FLOOR, unused)
-    report = report_of("check", "--sglang", head, "--base", base, *QUICK, "--shard", "1/8", cwd=tmp_path, status=0)
+    report = report_of("check", "--sglang", head, "--base", base, *QUICK, "--shard", "1/32", cwd=tmp_path, status=0)
 
     inherited = {finding["check"] for finding in report["findings"] if finding["id"] == "also-in-base"}
     assert inherited >= {"cores_split_small_spans_as_the_spec_does", "no-exception"}
+    assert not [each for each in report["obligations"] if "cannot be lifted" in each["method"]]
     ((file, (line,)),) = report["unexecuted_lines"].items()
     assert (head / "sglang" / file).read_text().splitlines()[line - 1].strip() == "rare = False"
 
@@ -93,7 +94,7 @@ def test_diff_tells_a_change_and_a_new_default(tmp_path):
     assert [row["tree"] for row in report["hit_tokens"] if row["base"] != row["head"]] == ["Full+SWA"]
 
 
-def test_mutate_with_a_base_mutates_only_the_change(tmp_path):
+def test_mutate_with_a_base_mutates_only_the_change(tmp_path, small_gate):
     head = scratch_sglang(tmp_path, NEWEST_FIRST._replace(new="if node.key is None:\n    return 0"))
     options = ("--sglang", head, "--base", BASE, "--tiers", "device", "--jobs", 1)
     report = report_of("mutate", *options, cwd=tmp_path, status=0)

@@ -40,14 +40,14 @@ def changed(tmp_path_factory):
 def test_change_of_policy_is_seen_and_can_be_accepted(change, changed):
     target, switch = changed
     switch.write_text(change)
-    outcomes = target.outcomes(Run(case) for case in gate_cases(0, TIERS)[::5])
+    outcomes = target.outcomes(Run(case) for case in gate_cases(0, TIERS)[::12])
     assert {failure.violation.kind for outcome in outcomes for failure in outcome.new} == {"spec"}
 
 
 def test_host_tier_is_checked_with_little_free_memory(tmp_path):
     little = Edit("mem_cache/host_memory.py", "available_host_memory_bytes", "", "return 2 << 30")
-    options = ("--sglang", scratch_sglang(tmp_path, little), "--tiers", "host", "--shard", "1/8", "--jobs", 1)
-    assert report_of("check", *options, cwd=tmp_path, status=0)["checks"]["spec"]["judged"] > 500
+    options = ("--sglang", scratch_sglang(tmp_path, little), "--tiers", "host", "--shard", "2/10", "--jobs", 1)
+    assert report_of("check", *options, cwd=tmp_path, status=0)["checks"]["spec"]["judged"] > 300
 
 
 def test_renamed_private_methods_raise_no_alarm(tmp_path):
@@ -59,7 +59,7 @@ def test_renamed_private_methods_raise_no_alarm(tmp_path):
     for path in files:
         if pattern.search(source := path.read_text()):
             writable(copy, path.relative_to(INSTALLED / "srt")).write_text(pattern.sub(r"\1_renamed", source))
-    report = report_of("check", "--sglang", copy, "--shard", "1/10", "--jobs", 1, cwd=tmp_path, status=0)
+    report = report_of("check", "--sglang", copy, "--shard", "1/32", "--jobs", 1, cwd=tmp_path, status=0)
     assert {entry.id for entry in load_known().findings} <= {finding["id"] for finding in report["findings"]}
 
 

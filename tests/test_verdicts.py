@@ -225,7 +225,7 @@ def test_git_bisect_finds_where_a_known_finding_came_in(history):
         git(checkout, "bisect", "reset")
 
 
-def test_checkout_strikes_a_finding_that_it_has_mended(history, tmp_path):
+def test_checkout_strikes_a_finding_that_it_has_mended(history, tmp_path, small_gate):
     checkout, _, known, case = history
     mended = scratch_sglang(tmp_path)
     (mended / ".radixspec").mkdir()

@@ -74,7 +74,8 @@ class _Loader(SourceFileLoader):
                 if isinstance(statement, ast.If) and not statement.orelse:
                     statement.orelse = [_probe(file, statement, untaken=True)]
             block[:] = [each for it in block for each in ([_probe(file, it), it] if _does_something(it) else [it])]
-        return compile(tree, self.path, "exec", dont_inherit=True)
+        self.code_with_probes = compile(tree, self.path, "exec", dont_inherit=True)
+        return self.code_with_probes
 
 
 def _file_of(module: str) -> str:

@@ -132,11 +132,12 @@ _rewritten: dict[int, CodeType] = {}  # by id, which is quicker than a code obje
 
 
 @cache
-def _twins(file: str) -> dict[CodeType, CodeType]:
+def _twins(file: str, loaded: CodeType | None) -> dict[CodeType, CodeType]:
     """Code objects are equal if their instructions are, so code that is not what the file says has no twin."""
     source = "".join(linecache.getlines(file))
     tree = ast.fix_missing_locations(_Rewriter().visit(ast.parse(source)))
-    plain, guarded = (list(_nested(compile(each, file, "exec", dont_inherit=True))) for each in (source, tree))
+    plain = list(_nested(loaded or compile(source, file, "exec", dont_inherit=True)))
+    guarded = list(_nested(compile(tree, file, "exec", dont_inherit=True)))
     _rewritten.update((id(code), code) for code in guarded)
     return dict(zip(plain, guarded, strict=True)) if len(plain) == len(guarded) else {}
 
@@ -161,7 +162,9 @@ class Watch:
 
     def rewrite(self, finished: FrameType) -> None:
         code = finished.f_code
-        if twin := _twins(code.co_filename).get(code):
+        # A file that is traced for coverage was compiled with probes, and its loader has kept the result.
+        loaded = getattr(finished.f_globals.get("__loader__"), "code_with_probes", None)
+        if twin := _twins(code.co_filename, loaded).get(code):
             for function in gc.get_referents(finished):
                 if isinstance(function, FunctionType) and function.__code__ is code:
                     self.originals[function], function.__code__ = code, twin
