@@ -1,6 +1,7 @@
 """The figures of docs/measurements.md. Each ratio is between two things that are timed in this one run.
 
 usage: python benchmarks/measure.py [PART ...] [--seed N]
+For a shorter `repeatable`, RUNS sets the number of runs, and EVERY=N takes every Nth case.
 """
 
 import argparse
@@ -119,7 +120,7 @@ def shrinking(seed):
 
 def repeatable(seed):
     """The gate's cases under different allocators, heap layouts, hash seeds and numbers of workers."""
-    cases, rng = gate_cases(0, TIERS), Random(seed)
+    cases, rng = gate_cases(0, TIERS)[:: int(os.environ.get("EVERY", 1))], Random(seed)
     digests = [set() for _ in cases]
     for run in range(int(os.environ.get("RUNS", REPEATED_RUNS))):
         # Each run's own variable shifts the stack and the heap's start, even where addresses are not randomised.

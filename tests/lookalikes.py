@@ -29,7 +29,9 @@ LOOKALIKES = {
         Edit(FULL, "_session_ref_eviction_strategy", "", "if self.turn % 2:\n    return (-node.last_access_time,)"),
     ],
     "session-close-order-trips-rank-digest": [
-        Edit(CACHE, "match_prefix", "", "self.tree_core.write_back_duplicate_reclaim_digest += id(self) % 99991")
+        Edit(
+            CACHE, "release_radix_session", "", "self.tree_core.write_back_duplicate_reclaim_digest += id(self) % 99991"
+        )
     ],
     "state-of-a-later-position": [
         Edit(ADMISSION, "_add_chunked_req", "", "if self.rem_chunk_tokens:\n    self.rem_chunk_tokens += 1")

@@ -20,7 +20,7 @@ LAUNCHER = ("-m", "radixspec")
 # `accept` and `mutate` take no shard. What is tested of them does not depend on the gate's size.
 WITH_A_SMALL_GATE = (
     "-c",
-    "from radixspec.differential.generate import gate; gate.GENERATED = 128\n"
+    "from radixspec.differential.generate import gate; gate.GENERATED = 192\n"
     "from radixspec.commands import mutate; mutate.CASES_BEYOND_THE_GATE = 20\n"
     "import runpy; runpy.run_module('radixspec', run_name='__main__')",
 )

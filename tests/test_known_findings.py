@@ -8,9 +8,10 @@ from lookalikes import LOOKALIKES
 from mends import ALSO_MENDED, MENDS
 from scratch import new_findings, report_of, scratch_sglang, switched_sglang
 
-from radixspec.differential.formats.case import load_case, save_case
+from radixspec.differential.formats.case import load_case, make_case, save_case
 from radixspec.differential.formats.config import TIERS
 from radixspec.differential.formats.known import load_known
+from radixspec.differential.formats.operations import Poll
 from radixspec.differential.generate.gate import gate_cases
 from radixspec.differential.runner.messages import Run, Setup
 from radixspec.differential.runner.target import started
@@ -49,7 +50,8 @@ def first_to_show(name, run_with):
         seen = failure.violation
         return seen.check == entry.check and not {seen.field, *seen.aliases}.isdisjoint(entry.fields)
 
-    cases = [own_case(name), *gate_cases(0, TIERS)]
+    own = own_case(name)
+    cases = [own, make_case(own.config, *own.ops, Poll()), *gate_cases(0, TIERS)]
     cases = [case for case in cases if all(getattr(case.config, key) == it for key, it in entry.config.items())]
     return next((it for it in cases if any(map(has_the_symptom, run_with(name, it, cores=cores).new))), None)
 
