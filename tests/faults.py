@@ -247,7 +247,7 @@ FAULTS = {
         "storage", "linker",
         LINKER, "_apply_prepared_match", "", "hit_pages = max(hit_pages - 1, 0)"),
     "linker_never_loads": fault(
-        "storage", "linker",
+        "storage", "hits-kept",
         LINKER, "load_back", "", "return 0, req.last_node"),
     "linker_never_prefetches": fault(
         "storage", "linker",
