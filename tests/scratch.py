@@ -17,11 +17,10 @@ INSTALLED = Path(importlib.util.find_spec("sglang").submodule_search_locations[0
 
 QUICK = ("--cores", "python", "--tiers", "device", "--jobs", "1")
 LAUNCHER = ("-m", "radixspec")
-# `accept` and `mutate` take no shard. What is tested of them does not depend on the gate's size.
+# `accept` takes no shard, and what is tested of it does not depend on the gate's size.
 WITH_A_SMALL_GATE = (
     "-c",
     "from radixspec.differential.generate import gate; gate.GENERATED = 192\n"
-    "from radixspec.commands import mutate; mutate.CASES_BEYOND_THE_GATE = 20\n"
     "import runpy; runpy.run_module('radixspec', run_name='__main__')",
 )
 
