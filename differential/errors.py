@@ -2,6 +2,7 @@ import signal
 
 # What the kernel's limits and other programs send. A fault in the cache ends a process in other ways.
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGXCPU, signal.SIGXFSZ)
+REFUSED_LAUNCH = "support for their launch"  # as a feature that an SGLang lacks
 
 
 class CannotCheck(Exception):

@@ -60,6 +60,7 @@ class Admission(Stage):
 class NextChunk(Event):
     request: str
     room: int | None  # the most tokens that free memory allows it, if SGLang can say
+    share: int | None = None  # in a mixed batch: what the decoding requests leave of the chunk
 
 
 @dataclass
@@ -97,6 +98,7 @@ class Decode(Event):
 @dataclass
 class Retract(Event):
     request: str
+    kept: int | None = None  # of its tokens, if the last one had not been delivered
 
 
 @dataclass

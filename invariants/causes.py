@@ -41,11 +41,13 @@ def of_a_short_hit(step: Step, key: Prefix, hit: int) -> Iterator[str]:
 
 def of_a_wrong_state(step: Step, content: Content, key: Prefix | None = None) -> Iterator[str]:
     """A stored page does not show the `key` that it is cached under."""
+    if isinstance(content, int) and content in step.history.overrun_states:
+        yield "state saved after a request's end, over one from the decode step after a prefill"
     if isinstance(content, int) and content in step.history.off_grid_states:
         text, last = step.history.writers[content]
         page = step.serving.tree.page
         if key in (None, text.cut((last + 1) // page * page)):
-            yield "state saved after memory cut a chunk inside a page"
+            yield "state saved after memory or a mixed batch cut a chunk inside a page"
 
 
 def _is_loading(step: Step, node: Prefix) -> bool:

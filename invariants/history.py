@@ -15,6 +15,7 @@ from radixspec.models.events import (
     FinishLoad,
     Insert,
     Match,
+    Matched,
     NextVictim,
     PlanBackup,
     Reset,
@@ -41,6 +42,7 @@ from .activities import (
 )
 from .observation import Observation, Snapshot
 from .stamps import stamps_of
+from .traffic import Asked, Cancel, Parked, Planned, Processing, Resumed
 
 
 class Publication(NamedTuple):
@@ -139,9 +141,25 @@ class History:
         self.keys: dict[str, Prefix] = {}  # by request: what it last looked up
         self.on_device: dict[str, int] = {}  # by request: how much of that it found there
         self.loading: dict[Prefix, int] = {}  # by the end of a load-back in flight: how much Full KV it carries
-        self.chunk_room: dict[str, int | None] = {}
-        self.cut_by_memory: set[str] = set()  # the requests whose chunks a lack of memory has put off the page grid
+        self.chunks: dict[str, NextChunk] = {}
+        self.cut_short: set[str] = (
+            set()
+        )  # the requests that a lack of memory, or a mixed batch, has put off the page grid
         self.off_grid_states: set[int] = set()  # the stamps of the states that those saved
+        self.matches: dict[str, Matched] = {}  # by request: its latest
+        # The rest is of a whole server.
+        self.asked: dict[str, Asked] = {}
+        self.cancelled: set[str] = set()
+        self.in_sessions: set[str] = set()  # the turns of streaming sessions
+        self.misled: set[str] = set()  # the requests that have read wrong bytes
+        self.resumed: dict[str, str] = {}  # by request: the streaming session that its latest lookup went to
+        self.decoding: set[str] = set()  # the requests whose next forward is a decode step
+        self.unread: dict[str, list[Forward]] = defaultdict(list)  # by request: its forwards whose results are not in
+        self.prefilled: dict[str, int] = {}  # by request: where its latest prefill ended
+        self.batch_prefills = False  # the latest one
+        self.left_a_prefill: set[str] = set()  # the requests whose latest forward was in a batch with a prefill
+        self.early_states: set[tuple[str, int]] = set()  # those that the next decode step saved, by request and length
+        self.overrun_states: set[int] = set()  # the stamps of what was saved after a request's end, while it kept one
 
     def advance(self, seen: Observation, operation: str) -> Step:
         step = Step(self, self.serving, operation, self.latest, seen, list(flatten(seen.calls)))
@@ -157,13 +175,29 @@ class History:
                 self.requests[event.request] = Request(event.namespace, event.tokens, len(event.tokens), event.priority)
             case Retract():
                 old = self.requests[event.request]
-                self.requests[event.request] = Request(old.namespace, old.tokens, old.prompt_length, old.priority)
+                tokens = old.tokens[: event.kept]
+                self.requests[event.request] = Request(old.namespace, tokens, old.prompt_length, old.priority)
+                self.unread.pop(event.request, None)
+            case Asked():
+                self.asked[event.request] = event
+                self.in_sessions.update([event.request] * event.streams)
+            case Cancel():
+                self.cancelled.add(event.request)
+            case Planned():
+                self.batch_prefills = bool(event.prefilled)
+            case Processing():
+                for name in filter(self.unread.get, event.requests):
+                    self._read_result(self.unread[name].pop(0))
+            case Parked():
+                self.requests[event.holder] = replace(self.requests[event.request])
+            case Resumed():
+                self.resumed[event.request] = event.holder
             case Lookup():
                 self._lookup(event, step)
             case Admission(admitted=True):
                 self._admit(event)
             case NextChunk():
-                self.chunk_room[event.request] = event.room
+                self.chunks[event.request] = event
             case Forward():
                 self._forward(event)
             case Checkpoint():
@@ -172,7 +206,9 @@ class History:
                 step.rooms.append((event, [self.requests[name].computed for name in event.requests]))
             case Decode():
                 for name in event.requests:
-                    requests.start_decode_step(self.serving, self.requests[name], event.draft)
+                    unread = sum(len(forward.output) for forward in self.unread[name])
+                    requests.start_decode_step(self.serving, self.requests[name], event.draft, unread)
+                    self.decoding.add(name)
             case CommitLoad():
                 self.loading[event.node] = max(self.loading.get(event.node, 0), len(event.slots.get(FULL, ())))
             case FinishLoad():
@@ -184,13 +220,18 @@ class History:
         request = self.requests[lookup.request]
         self.keys[lookup.request], self.on_device[lookup.request] = request.lookup_key(self.serving), lookup.on_device
         step.lookups.append((lookup, self.keys[lookup.request]))
+        self.resumed.pop(lookup.request, None)
         for match in lookup.within(Match)[:1]:
+            self.matches[lookup.request] = match.result
             request.swa_branch, request.mamba_branch = match.result.swa_branch, match.result.mamba_branch
 
     def _admit(self, admission: Admission) -> None:
         request = self.requests[admission.request]
         request.shared = request.computed = admission.hit
         request.locked = frozenset(self.serving.tree.components)
+        if holder := self.resumed.get(admission.request):
+            kept = self.requests[holder]
+            request.shared, request.floor, request.locked = kept.shared, kept.floor, kept.locked
         if self.serving.tree.buffer_only:
             request.swa_branch = admission.storage_branch
         if admission.within(LinkedLoad):
@@ -198,30 +239,53 @@ class History:
 
     def _forward(self, forward: Forward) -> None:
         name, request, page = forward.request, self.requests[forward.request], self.serving.tree.page
-        if forward.tracked:
+        if name not in self.decoding:
+            self.prefilled[name] = forward.end
+        elif forward.tracked and name in self.left_a_prefill:
+            self.early_states.add((name, forward.tracked))
+        self.left_a_prefill.discard(name)
+        self.left_a_prefill.update([name] * self.batch_prefills)
+        is_overlapped = bool(self.serving.scheduling and self.serving.scheduling.overlaps)
+        if is_overlapped:
+            self.unread[name].append(forward)
+        # The scheduler takes up a decode step's state with its result.
+        if forward.tracked and not (is_overlapped and name in self.decoding):
             request.tracked_before, request.tracked = request.tracked, forward.tracked
+        self.decoding.discard(name)
         request.computed = forward.end
         request.tokens += forward.output
         text = request.text(self.serving)
         own = stamps_of(text)
         self.writers.update((own[at], (text, at)) for at in range(forward.start, forward.end))
-        if name in self.cut_by_memory and forward.tracked and forward.tracked % page == forward.start % page > 0:
+        if name in self.cut_short and forward.tracked and forward.tracked % page == forward.start % page > 0:
             self.off_grid_states.add(own[forward.tracked - 1])
-        room, length = self.chunk_room.pop(name, 0), forward.end - forward.start
-        if not forward.output and room in (None, length):
-            self.cut_by_memory.add(name)
+        chunk, length = self.chunks.pop(name, None), forward.end - forward.start
+        if not forward.output and chunk and (chunk.room in (None, length) or chunk.share == length):
+            self.cut_short.add(name)
         elif forward.output or length % page:
-            self.cut_by_memory.discard(name)
+            self.cut_short.discard(name)
+
+    def _read_result(self, forward: Forward) -> None:
+        request = self.requests[forward.request]
+        if forward.tracked and forward.start >= self.prefilled[forward.request]:
+            request.tracked_before, request.tracked = request.tracked, forward.tracked
 
     def _checkpoint(self, checkpoint: Checkpoint, step: Step) -> None:
-        request, inserts = self.requests[checkpoint.request], checkpoint.within(Insert)
+        name = checkpoint.request
+        request, inserts = self.requests[name], checkpoint.within(Insert)
         before = replace(request)
         if checkpoint.stop:
             requests.stop_at(self.serving, request, checkpoint.stop)
+        if not checkpoint.finished:
+            request.computed = self.prefilled.get(name, request.computed)  # its first decode step may be under way
+        elif (name, before.tracked) in self.early_states:
+            saved = (forward.tracked for forward in self.unread[name] if forward.tracked)
+            self.overrun_states.update(stamps_of(request.text(self.serving))[length - 1] for length in saved)
         # A checkpoint is optional: it is skipped when no slot can be had for the state.
         had_slot = checkpoint.finished or bool(inserts) or _slot_was_near(checkpoint)
         expected = requests.checkpoint(self.serving, request, checkpoint.finished, had_slot)
         made = [Published(it.key, it.shared, it.floor, it.counted, it.priority) for it in inserts if it.key.units]
+        request.computed = request.computed if checkpoint.finished else before.computed
         # What to publish is policy. The contracts follow what was published.
         request.shared = max([before.shared, *(len(published.key.units) for published in made)])
         step.publications.append(Publication(checkpoint, before, expected, made))

@@ -8,7 +8,7 @@ from radixspec.models.serving.requests import Serving
 
 from .history import History, Step
 from .observation import Observation
-from .policy import copies, evictions, host_room, linked_store, publishing, reuse, staging
+from .policy import admission, copies, evictions, host_room, linked_store, publishing, reuse, scheduling, staging
 from .safety import (
     checkpoints,
     content,
@@ -17,16 +17,21 @@ from .safety import (
     hits,
     linker,
     locks,
+    output,
     ownership,
     prefetches,
+    progress,
+    races,
     storage,
     structure,
     transfers,
     write_back,
 )
+from .traffic import StorageSwitched
 from .violation import Violation
 
 Check = Callable[[Step], Iterator[Violation]]
+_OF_STORAGE = (storage.CHECK, staging.CHECK)
 
 
 class Scope(NamedTuple):
@@ -46,6 +51,7 @@ def _checks(serving: Serving, scope: Scope) -> Iterator[tuple[str, Check]]:
     has_host_cache = bool(settings.write_policy) and not settings.buffer_only
     has_storage, waits = single and scope.storage, scope.prefetch_policy
     safety: list[tuple[object, str, Check]] = [
+        (settings.write_policy or serving.scheduling, races.CHECK, races.check),
         (True, ownership.CHECK, ownership.check),
         (single, locks.CHECK, locks.check_coverage),
         (True, locks.CHECK, locks.check_counts),
@@ -61,6 +67,8 @@ def _checks(serving: Serving, scope: Scope) -> Iterator[tuple[str, Check]]:
         (has_storage, prefetches.CHECK, prefetches.Prefetches(waits).check),
         (single and scope.linker, linker.CHECK, linker.LinkedStore(scope.linker, waits).check),
         (True, structure.CHECK, structure.check),
+        (serving.scheduling, output.CHECK, output.Outputs().check),
+        (True, progress.CHECK, progress.check),
     ]
     policy: list[tuple[object, str, Check]] = [
         (True, publishing.CHECK, publishing.check),
@@ -71,7 +79,13 @@ def _checks(serving: Serving, scope: Scope) -> Iterator[tuple[str, Check]]:
         (single and has_host_cache, host_room.CHECK, host_room.check_turns),
         (has_storage, staging.CHECK, staging.Staging(waits).check),
         (single and scope.linker, linked_store.CHECK, linked_store.Fetches().check),
+        (has_storage and serving.scheduling, staging.CHECK, scheduling.check_prefetches),
     ]
+    if rules := serving.scheduling:
+        policy += [
+            (True, scheduling.CHECK, scheduling.Moves(rules).check),
+            (True, admission.CHECK, admission.Admissions(rules).check),
+        ]
     for applies, name, check in safety + policy if scope.has_spec else safety:
         if applies:
             yield name, check
@@ -85,7 +99,11 @@ class Judge:
 
     def judge(self, seen: Observation, operation: str) -> tuple[Step, list[Violation]]:
         step = self.history.advance(seen, operation)
-        self.history.tally.judged.update(self.names)
+        if step.has(StorageSwitched):
+            # What is owed to storage, and from it, is stated for one backend that stays.
+            self.checks = [(name, check) for name, check in self.checks if name not in _OF_STORAGE]
+        self.history.tally.judged.update({name for name, _ in self.checks})
+        self.history.tally.excused.update(self.names.difference(name for name, _ in self.checks))
         return step, [violation for _, check in self.checks for violation in check(step)]
 
     def judge_up_to_an_exception(self, calls: list[Event], operation: str) -> tuple[Step, list[Violation]]:

@@ -100,6 +100,20 @@ class KvEvent(NamedTuple):
     salt: str | None = None
 
 
+class Access(NamedTuple):
+    actor: str
+    writes: bool
+
+
+class Race(NamedTuple):
+    """Two accesses to one slot, in the order in which they were launched, that no wait or event orders."""
+
+    first: Access
+    second: Access
+    tier: str
+    slot: int
+
+
 @dataclass(slots=True)
 class Observation:
     calls: list[Event]
@@ -107,6 +121,14 @@ class Observation:
     events: list[KvEvent] = field(default_factory=list)
     complaints: list[str] = field(default_factory=list)  # the lines of SGLang's own sanity check
     kernels: frozenset[str] = field(default=frozenset(), compare=False)
+    races: list[Race] = field(default_factory=list)
+
+
+class Look(NamedTuple):
+    """One operation may take many steps. This is one of them."""
+
+    operation: str
+    ranks: list[Observation]
 
 
 def describe(prefix: Prefix) -> str:

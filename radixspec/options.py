@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from radixspec.differential.formats.config import TIERS
+from radixspec.differential.formats.config import DRIVERS, TIERS
 from radixspec.differential.runner.sources import RELEASES
 
 CORES = ("python", "rust")
@@ -39,6 +39,7 @@ class Options:
     known: tuple[Path, ...] = ()
     strike: tuple[str, ...] = ()
     tiers: tuple[str, ...] = TIERS
+    drivers: tuple[str, ...] = DRIVERS
     seed: int = 0
     cases: tuple[Path, ...] = ()
     shard: Shard = WHOLE
@@ -69,6 +70,7 @@ class Options:
     def accept_again(self) -> str:
         folders = (word for folder in self.cases for word in ("--cases", folder))
         tiers = ["--tiers", ",".join(self.tiers)] if self.tiers != TIERS and self.command == "check" else []
+        tiers += ["--drivers", ",".join(self.drivers)] if self.drivers != DRIVERS and self.command == "check" else []
         return shlex.join(map(str, ["radixspec", "accept", *self._subject(), *tiers, *folders]))
 
     def _subject(self, flag: str = "--sglang") -> list[str | Path]:

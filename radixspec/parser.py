@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from radixspec.differential.errors import CannotCheck
-from radixspec.differential.formats.config import TIERS
+from radixspec.differential.formats.config import DRIVERS, TIERS
 from radixspec.differential.runner.sources import RELEASES
 from radixspec.models.serving.capacity import FEWEST_SLOTS
 from radixspec.models.tree.policies import FULL_RANKS
@@ -84,6 +84,9 @@ _SHARED: dict[str, dict[str, object]] = {
     "--known": _option("FILE", _path, "more known findings", "append"),
     "--strike": _option("ID", _text, "treat this known finding as a new one", "append"),
     "--tiers": _option("LIST", partial(_some_of, TIERS), f"of {','.join(TIERS)}"),
+    "--drivers": _option(
+        "LIST", partial(_some_of, DRIVERS), "directed: a small loop of ours; served: SGLang's Scheduler"
+    ),
     "--jobs": _option("N", _number(int, 1, MAX_JOBS), "worker processes"),
     "--fail-fast": {"action": "store_true", "help": "stop at the first new finding"},
     "--out": _option("DIR", _path, "where results go (default: out)"),
@@ -104,6 +107,8 @@ _SEARCH = f"{_TARGET} --tiers --jobs --fail-fast --out --junit --markdown"
 def parse(arguments: Sequence[str]) -> Options:
     given = vars(_parser().parse_args(arguments))
     kind: Callable[..., Options] = given.pop("kind")
+    if given.get("device", "cpu") != "cpu" and "served" in given.setdefault("drivers", DRIVERS[:1]):
+        raise CannotCheck("the served driver runs on the CPU only. Leave --drivers or --device out.")
     fields = given | {name: tuple(value) for name, value in given.items() if isinstance(value, list)}
     return kind(**fields)
 
@@ -129,9 +134,9 @@ def _parser() -> Parser:
             add(flag, **_SHARED[flag])
         return add
 
-    command("check", "the merge gate: same input, same verdict", f"{_SEARCH} --base --seed --cases --shard")
+    command("check", "the merge gate: same input, same verdict", f"{_SEARCH} --drivers --base --seed --cases --shard")
     about = "run fresh cases until the time is spent; a killed run resumes"
-    add = command("fuzz", about, f"{_SEARCH} --shard", options.FuzzOptions)
+    add = command("fuzz", about, f"{_SEARCH} --drivers --shard", options.FuzzOptions)
     add("--budget", **_option("SECONDS", _number(float, 0.1), "after start-up (default: 60)"))
     add("--seed", dest="given_seed", **_option("N", _number(int, 0), "default: a random one, which the report gives"))
     add = command("replay", "run one case and explain it", f"case {_TARGET}", options.CaseOptions)
@@ -140,13 +145,15 @@ def _parser() -> Parser:
     about = "whether Mamba checkpoints survive a pool sizing, on the device tier"
     _add_sizing(command("capacity", about, _SUBJECT, options.CapacityOptions))
 
-    shared = _SEARCH.replace("--sglang", "--seed --cases").replace("--strike", "")
+    shared = _SEARCH.replace("--sglang", "--seed --cases --drivers").replace("--strike", "")
     add = command("diff", "how two SGLang trees differ in behaviour", shared, options.DiffOptions)
     add("--base", required=True, **_SHARED["--base"])
     add("--head", dest="sglang", **_SHARED["--sglang"])
     add("--case", **_option("FILE", _path, "compare on this case alone"))
     about = "record how the gate's cases differ from the spec as intended, in the checkout's .radixspec/"
-    add = command("accept", about, f"{_SUBJECT} --known --tiers --jobs --out --base --cases", options.AcceptOptions)
+    add = command(
+        "accept", about, f"{_SUBJECT} --known --tiers --drivers --jobs --out --base --cases", options.AcceptOptions
+    )
     add("--reason", **_option("TEXT", _text, "why the change is intended; needed if there is a new difference"))
     add("--mended", **_option("ID", _text, "this known finding is mended, and must not come back", "append"))
     about = "find the releases at which a case's verdict changes"
@@ -162,7 +169,12 @@ def _parser() -> Parser:
     add("--depth", **_option("N", _number(int, 1, MAX_DEPTH), "operations (default: 4)"))
     about = "plant one-line mutants and see which the gate catches"
     _add_mutants(
-        command("mutate", about, "--sglang --python --known --tiers --jobs --base --markdown", options.MutateOptions)
+        command(
+            "mutate",
+            about,
+            "--sglang --python --known --tiers --drivers --jobs --base --markdown",
+            options.MutateOptions,
+        )
     )
     add = command("merge", "join the reports of a run's shards", "--junit --markdown", options.MergeOptions)
     add("folders", nargs="+", **_option("DIR", _path, "the shards' --out folders, or one above them"))
@@ -173,7 +185,11 @@ def _add_mutants(add: Add) -> None:
     add("--cores", **_SHARED["--cores"] | {"help": "default: python"})
     add("--count", **_option("N", _number(int, 1), "behaviour-changing mutants (default: 200)"))
     add("--seed", **_option("N", _number(int, 0), "decides which are drawn (default: 0)"))
-    add("--lines", choices=("device", "lower"), help="only lines that do, or do not, run without a host tier")
+    add(
+        "--lines",
+        choices=("device", "lower", "scheduler"),
+        help="only the cache's lines that do, or do not, run without a host tier, or only the scheduler's",
+    )
     about = "gate cases that may show no change before a mutant is set aside (default: 40)"
     add("--patience", **_option("N", _number(int, 2), about))
 

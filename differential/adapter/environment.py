@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import platform
 import sys
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import torch
 
 from radixspec.differential.errors import CannotCheck, NotOffered
 from radixspec.differential.formats.config import Config
+from radixspec.differential.formats.launch import Flags, Launch, Model
 from radixspec.differential.runner.messages import Ready, Setup
 from radixspec.differential.runner.trees import describe
 from radixspec.invariants.violation import Kind
@@ -57,8 +59,21 @@ def prepare(setup: Setup) -> Ready:
     kinds: list[Kind] = ["contract", "parity"] if len(setup.cores) > 1 else ["contract"]
     if release.follows_spec:
         kinds.append("spec")
-    unused = usage.watch_core_methods(setup.cores), usage.unset_options()
+    unused = usage.watch_core_methods(setup.cores), usage.unset_options(), _warm_up_a_server(setup)
     return Ready(describe(LOCATION, setup.commit), str(torch.__version__), hardware, kinds, rust_binary, *unused)
+
+
+def _warm_up_a_server(setup: Setup) -> list[str]:
+    """Returns its cache's flags."""
+    if "served" not in setup.drivers or setup.device != "cpu" or not release.can_be_served:
+        return []
+    from .served.launching import cache_flags, launched
+
+    # A fault here is for the first case to tell.
+    for model in (Model(), Model(window=2, mamba_chunk_size=2)):
+        with suppress(Exception), launched(Launch(Flags(64, 1, max_mamba_cache_size=8), model), "cpu") as start:
+            start(setup.cores[0])
+    return cache_flags()
 
 
 def _warm_up(setup: Setup) -> None:

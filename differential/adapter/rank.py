@@ -1,4 +1,4 @@
-"""One scheduler process: it turns an operation into SGLang calls, and reports what it then holds."""
+"""One scheduler process as both drivers see it: its evictions, its lower tiers, and what it holds after a step."""
 
 from __future__ import annotations
 
@@ -6,28 +6,25 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-from sglang.srt.mem_cache.base_prefix_cache import EvictParams, MatchPrefixParams
+from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 
 from radixspec.differential.formats import operations as ops
 from radixspec.invariants import activities as on
 from radixspec.invariants.observation import Observation, Pool, Snapshot
-from radixspec.models.events import FREES_ON_DEVICE, CloseSession
-from radixspec.models.state import DEVICE, FULL, HOST, MAMBA, SHORT_SWA, SWA, Prefix
+from radixspec.models.events import FREES_ON_DEVICE
+from radixspec.models.state import DEVICE, FULL, MAMBA, SHORT_SWA, SWA, Prefix
 
 from . import release
 from .directed import unified
-from .directed.build import Stack
-from .directed.forward import Model
-from .directed.scheduler import Scheduler
-from .directed.transfers import Transfers
-from .hardware import kernels, standins
+from .hardware import accesses, kernels
 from .record import memory, snapshot
 from .record.log import CallLog
-from .record.names import radix_key
 from .recorder import Recorder
+from .stack import Stack
 from .theirs import Params, Receipt, Result
+from .transfers import Transfers
 
 if TYPE_CHECKING:
     from .directed.linker import Store
@@ -37,19 +34,12 @@ TALLY_EVERY = 7
 MOST_NODES_TALLIED = 200  # the Python core walks them by recursion
 
 
-class HostLock(NamedTuple):
-    node: int
-    receipt: Receipt
-    swa_released: bool = False
-
-
 class Rank:
     def __init__(self, stack: Stack, folder: Path | None) -> None:
         self.stack, self.cache, self.config = stack, stack.cache, stack.config
         self.log = CallLog()
         self.lanes = memory.lanes_of(stack)
         self.recorder = release.driver(Recorder)(stack, self.log, partial(snapshot.read_tree, stack))
-        self.scheduler = release.driver(Scheduler)(stack, Model(stack, self.lanes, self.log), self.log)
         self.transfers: Transfers | Store | None = None
         if self.config.write_policy:
             self.transfers = release.driver(Transfers)(stack, folder, self.log)
@@ -57,6 +47,7 @@ class Rank:
             from .directed.linker import Store  # older releases lack what it imports
 
             self.transfers = Store(stack, self.lanes, self.log)
+        self.holders: Callable[[], dict[str, snapshot.Holder]] = dict  # the driver knows its requests
         self.bare_locks: dict[str, tuple[str, Receipt]] = {}
         self.windows_by_sub_pool = {sub_pool: window for window, sub_pool in stack.sub_pools.items()}
         self.now = 0.0
@@ -65,74 +56,21 @@ class Rank:
         self.cache.evict = partial(self._evict, self.cache.evict)
         self.cache.evict_for_alloc = partial(self._evict_for_alloc, self.cache.evict_for_alloc)
 
-    def apply(self, op: ops.Op) -> None:
-        scheduler = self.scheduler
-        standins.Clock.now = self.now
+    def let_happen(self, op: ops.Op) -> None:
+        """What goes on beside the scheduler: time, copies and storage."""
+        transfers = self.transfers
         match op:
-            case ops.Admit():
-                scheduler.prefill(op.prompts, op.chunk)
-            case ops.Arrive():
-                scheduler.enqueue(op.prompt)
-                if op.matched:
-                    scheduler.pass_over(op.prompt.request)
-            case ops.Decode():
-                for token in op.tokens:
-                    scheduler.decode(op.requests, token)
-            case ops.Finish():
-                scheduler.finish(op.request, op.past_stop)
-            case ops.Close() if self.config.sessions:
-                self.log.note(CloseSession(op.session))
-                self.cache.release_radix_session(op.session)
-            case ops.Abort():
-                scheduler.abort(op.request)
-            case ops.Retract():
-                scheduler.retract(op.request)
-            case ops.Match():
-                self._match(op.key)
-            case ops.Lock():
-                self._lock(op)
-            case ops.Unlock():
-                self._unlock(op.holder, op.window_only)
-            case ops.Evict():
-                self.evict({FULL: op.full, SWA: op.swa, SHORT_SWA: op.short_swa, MAMBA: op.mamba})
-            case _ if self.transfers:
-                self._apply_to_lower_tiers(op, self.transfers)
-        if self.config.unified and isinstance(op, ops.Poll):
-            self.log.note(on.Compaction(self.stack.allocator.flush_opportunistic()))
-        if isinstance(op, ops.Admit | ops.Decode | ops.Finish):
-            self.cache.flush_pending_backups()
-
-    def _apply_to_lower_tiers(self, op: ops.Op, transfers: Transfers | Store) -> None:
-        match op:
-            case ops.EvictHost() if self.config.write_policy:
-                self.evict_host(op.component, op.count)
-            case ops.Land() if transfers.land():
-                self.log.note(on.Landed())
-            case ops.Poll():
-                with self.log.span(on.Poll()) as poll:
-                    poll.acks_missed = transfers.poll()
-                self.scheduler.retry_prefetches()
             case ops.Wait():
                 self.now += PAST_EVERY_DEADLINE
-            case ops.Work():
+            case ops.Land() if transfers and transfers.land():
+                self.log.note(on.Landed())
+            case ops.Work() if transfers and transfers.has_work(op.worker):
                 transfers.work(op.worker)
                 self.log.note(on.StorageWork(op.worker))
-            case ops.FailStorage():
+            case ops.FailStorage() if transfers:
                 transfers.failures[op.access] = op.after
-            case ops.LosePage() if transfers.lose_page(op.index):
+            case ops.LosePage() if transfers and transfers.lose_page(op.index):
                 self.log.note(on.PageLost())
-
-    def release_everything(self) -> None:
-        for name in self.scheduler.live():
-            self.scheduler.abort(name)
-        for holder in list(self.bare_locks):
-            self._unlock(holder, window_only=False)
-
-    def reset(self) -> None:
-        self.log.note(on.Flush())
-        self.cache.reset()
-        self.stack.rows.clear()
-        self.stack.allocator.clear()
 
     def drain_device(self) -> None:
         for component in self._drain_order():
@@ -212,45 +150,22 @@ class Rank:
     def _evictable(self) -> dict[str, int]:
         return {name: sizes[0] for name, sizes in snapshot.read_sizes(self.stack).items()}
 
-    def _match(self, key: ops.Key) -> Result:
-        return self.cache.match_prefix(MatchPrefixParams(key=radix_key(key.tokens, key.namespace)))
-
-    def _lock(self, op: ops.Lock) -> None:
-        if op.holder in self.bare_locks:
-            return
-        found = self._match(op.key)
-        # As for a prefetch's anchor, which is the one host lock that a server takes without a device lock.
-        if op.host and self.config.write_policy and self.cache.is_backuped(found.best_match_node):
-            node = found.best_match_node
-            self.bare_locks[op.holder] = HOST, HostLock(node, self.cache.inc_host_lock_ref(node).to_dec_params())
-        else:
-            skip = (self.stack.kinds[MAMBA],) if op.skip_state and self.config.mamba else ()
-            self.bare_locks[op.holder] = DEVICE, self.cache.lock(found.last_device_node, skip)
-
-    def _unlock(self, holder: str, window_only: bool) -> None:
-        if holder not in self.bare_locks:
-            return
-        tier, lock = self.bare_locks[holder]
-        if tier == DEVICE and window_only and len(self.stack.sub_pools) == 1:
-            self.cache.release_swa(lock)
-        elif tier == DEVICE:
-            self.cache.unlock(self.bare_locks.pop(holder)[1])
-        else:
-            self.cache.dec_host_lock_ref(lock.node, self.bare_locks.pop(holder)[1].receipt)
-
-    def observe(self) -> Observation:
+    def observe(self, is_same_tree: bool = False) -> Observation:
+        """Most rounds of a server only decode, and do not need the tree read again."""
         stack, name, transfers = self.stack, self.recorder.name, self.transfers
         calls = self.log.take()
         if not calls and self.last.pools and not transfers:
             return Observation(calls, self.last)  # the operation did not apply
-        state = Snapshot(snapshot.read_tree(stack, name), snapshot.read_sizes(stack))
-        state.misplaced = snapshot.misplaced(stack, name, self._new_on_device(state))
+        state = Snapshot(
+            self.last.nodes if is_same_tree else snapshot.read_tree(stack, name), snapshot.read_sizes(stack)
+        )
+        state.misplaced = [] if is_same_tree else snapshot.misplaced(stack, name, self._new_on_device(state))
         self.looks += 1
         if self.looks % TALLY_EVERY == 0 and len(state.nodes) <= MOST_NODES_TALLIED:
             state.tallies = snapshot.read_tallies(stack)
         locks = dict(self.bare_locks)
-        for rid, request in self.scheduler.live().items():
-            state.requests[rid] = snapshot.read_request(stack, request)
+        for rid, request in self.holders().items():
+            state.requests[rid] = snapshot.read_request(stack, request.kv)
             if request.lock is not None:
                 locks[f"request {rid}"] = DEVICE, request.lock
         for holder, (tier, lock) in locks.items():
@@ -269,7 +184,8 @@ class Rank:
         self._poison_freed(state)
         self.last = state
         events = snapshot.take_events(stack) if self.config.kv_events else []
-        return Observation(calls, state, events, self._complaints(), kernels.take_kernels(self.config))
+        complaints = [] if is_same_tree else self._complaints()
+        return Observation(calls, state, events, complaints, kernels.take_kernels(self.config), accesses.take_races())
 
     def _new_on_device(self, state: Snapshot) -> list[Prefix]:
         on_device: Pool = (DEVICE, FULL)
@@ -295,6 +211,18 @@ class Rank:
             headline, *others = str(error).splitlines() or [type(error).__name__]
             lines += others or [headline]
         return [line.strip() for line in lines]
+
+
+def drain(ranks: list[Rank], on_each: Callable[[Callable[[int], None]], None], settle: Callable[[], None]) -> None:
+    # Under write_back, storage writes can hold the whole host, so the device may take several rounds.
+    for _ in range(len(ranks[0].last.nodes) + 1):
+        on_each(lambda number: ranks[number].drain_device())
+        if not ranks[0].config.write_policy:
+            return
+        settle()
+        on_each(lambda number: ranks[number].drain_host())
+        if not ranks[0].cache.full_evictable_size():
+            return
 
 
 def eviction_params(amounts: dict[str, int]) -> Params:

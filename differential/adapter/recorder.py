@@ -17,10 +17,10 @@ from radixspec.models import events as on
 from radixspec.models.state import DEVICE, FULL, HOST, MAMBA, SHORT_SWA, SWA, Prefix, Slots
 
 from . import release
-from .directed.build import TYPES, Stack
 from .record.log import CallLog
 from .record.memory import COMPONENTS_BY_POOL, HOST_POOL_NAMES
 from .record.names import Names
+from .stack import TYPES, Stack
 from .theirs import Key, Kind, Params, Receipt, Result, Tensor, Transfer
 
 # These change nothing, so they are not recorded.

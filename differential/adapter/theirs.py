@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 Tensor: TypeAlias = Any
 Core: TypeAlias = Any  # a tree core, Python or Rust
 Req: TypeAlias = Any
+RequestKv: TypeAlias = Any  # what a request holds
 Batch: TypeAlias = Any
 Key: TypeAlias = Any  # a RadixKey
 Kind: TypeAlias = Any  # a ComponentType
@@ -19,5 +20,7 @@ KvPool: TypeAlias = Any
 Allocator: TypeAlias = Any
 Storage: TypeAlias = Any  # what ties rows, pool and allocator together
 Arguments: TypeAlias = Any  # ServerArgs, or the value of one of them
+Server: TypeAlias = Any  # the Scheduler
+Message: TypeAlias = Any  # to or from it
 Adder: TypeAlias = Any  # a PrefillAdder
 Action: TypeAlias = Any  # what a core asks of its controller

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from radixspec.invariants import activities as around
+from radixspec.invariants import traffic
 from radixspec.invariants.observation import Observation, Snapshot
 from radixspec.invariants.violation import pool_label
 from radixspec.models import events as core
@@ -19,6 +20,8 @@ _RESULTS: dict[type[core.Event], tuple[str, ...]] = {
     around.PrefetchProgress: ("done",),
     around.Eviction: ("evicted",),
     around.HostEviction: ("evicted",),
+    traffic.Planned: ("prefilled", "decoded"),
+    traffic.Sent: ("tokens", "ending", "cached", "cached_by_tier"),
 }
 
 

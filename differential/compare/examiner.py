@@ -10,6 +10,7 @@ from radixspec.invariants.situations import situations
 from radixspec.invariants.violation import Violation
 from radixspec.models.deviations import Deviation
 from radixspec.models.events import Event
+from radixspec.models.serving.requests import Serving
 from radixspec.models.state import Tie
 
 from .shadow import Shadow, snapshot_of
@@ -19,10 +20,12 @@ _TOLD_BY_THE_SPEC = frozenset(["tied victims", *(f"deviation: {deviation}" for d
 
 
 class Examiner:
-    def __init__(self, config: Config, every_step: bool, has_spec: bool, deviations: Collection[Deviation]) -> None:
+    def __init__(
+        self, config: Config, serving: Serving, every_step: bool, has_spec: bool, deviations: Collection[Deviation]
+    ) -> None:
         has_storage = config.storage and config.ranks == 1
         scope = Scope(every_step, has_spec, config.kv_events, has_storage, config.linker, config.prefetch_policy)
-        self.judge = Judge(config.serving(), scope)
+        self.judge = Judge(serving, scope)
         self.shadow = Shadow(config.settings(), deviations)
         self.follows_spec = has_spec
         self.departure: tuple[int, str] | None = None  # from the spec: after how many calls, and how

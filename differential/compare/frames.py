@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from radixspec.invariants.activities import Admission, Retract, flatten
 from radixspec.invariants.observation import Observation, Snapshot, describe, show_tokens
+from radixspec.invariants.traffic import Sent
 from radixspec.invariants.violation import LABELS, pool_label
 from radixspec.models import events as on
 from radixspec.models.state import Prefix
@@ -64,6 +65,8 @@ def _remarks(call: on.Event) -> Iterator[str]:
             yield f"{call.request} is refused"
         case Admission() if call.hit:
             yield f"{call.request} hits {call.hit}"
+        case Sent() if call.ending == "abort" and call.reason not in ("", "Aborted"):
+            yield f"{call.request} is dropped"
         case Retract():
             yield f"{call.request} is retracted"
         case on.Insert() if call.key.units:

@@ -8,15 +8,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from radixspec.differential.adapter import release
-from radixspec.differential.adapter.directed.deployment import Deployment, deployed
+from radixspec.differential.adapter.drivers import Deployment, deployed
 from radixspec.differential.adapter.exceptions import as_violation
 from radixspec.differential.errors import NotOffered
 from radixspec.differential.formats.case import Case
 from radixspec.differential.formats.config import Config
 from radixspec.differential.formats.known import Known
+from radixspec.differential.formats.launch import Launch
 from radixspec.differential.formats.operations import ENDING, Drain, Op
 from radixspec.invariants.activities import Admission, Forward
-from radixspec.invariants.observation import Observation, Snapshot
+from radixspec.invariants.observation import Look, Observation, Snapshot
 from radixspec.invariants.violation import Violation
 from radixspec.models.deviations import FINDINGS
 
@@ -65,39 +66,58 @@ class Lockstep:
         self.outcome = Outcome(situations=Counter())
         self.index = 0
         self.compares_cores = True
-        self.over = False
+        self.over = self.raised = False
+        self.whole: dict[str, Observation] = {}  # by core: the steps of the operation in progress, as one
+        self.failing: str | None = None  # the core that failed in it
 
     def start(self, core: str, start: Callable[[str], Deployment]) -> None:
         self.starting(0, core)
         try:
             self.subjects.append(Subject(core, start(core), [Snapshot()] * self.config.ranks))
+            self.config = self.subjects[0].deployment.config  # a server sizes its own pools
         except Exception as error:
             self._record(as_violation(error), core, [])
             self.over = True
 
     def step(self, op: Op, look: bool = True) -> None:
         """Without `look`, the step's calls are judged together with the next one's."""
-        operation = str(op.__struct_config__.tag)
-        seen: list[list[Observation]] = []
-        for subject in self.subjects:
+        turns = [subject.deployment.take(op, look) for subject in self.subjects]
+        before = {subject.core: subject.before[0] for subject in self.subjects}
+        self.whole = {core: Observation([], state) for core, state in before.items()}
+        self.failing = None
+        # The spec is drawn also in the step in which a core leaves it.
+        draws_spec = self.watch.explain and self._examiners(self.subjects[0])[0].follows_spec
+        while not self.over and (looks := self._next_looks(turns, op)):
+            self._judge([each.ranks for each in looks], [each.operation for each in looks])
+            self.outcome.steps += self.subjects[0].deployment.ranks[0].log.take_activity()
+        self.outcome.steps += self.subjects[0].deployment.ranks[0].log.take_activity() and not self.raised
+        if look and not self.raised:
+            self._keep(str(op.__struct_config__.tag), before, draws_spec)
+        if not self.raised:
+            self.index = self.outcome.operations = self.index + 1
+
+    def _next_looks(self, turns: list[Iterator[Look]], op: Op) -> list[Look]:
+        """Cores that have diverged may need different numbers of steps."""
+        looks: list[Look | None] = []
+        for subject, turn in zip(self.subjects, turns, strict=True):
             self.starting(self.index, subject.core)
             try:
-                subject.deployment.step(op)
-                seen += [subject.deployment.observe()] if look else []
+                looks.append(next(turn, None))
             except Exception as error:
-                self._judge_an_exception(as_violation(error), subject, operation)
-                return
-        self.outcome.steps += self.subjects[0].deployment.ranks[0].log.take_activity()
-        if look:
-            self._judge(seen, operation)
-        self.index = self.outcome.operations = self.index + 1
+                self._judge_an_exception(as_violation(error), subject, str(op.__struct_config__.tag))
+                return []
+        if not any(looks):
+            return []
+        idle = (Look("iterate", [Observation([], state) for state in subject.before]) for subject in self.subjects)
+        return [each or instead for each, instead in zip(looks, idle, strict=True)]
 
     def _examiners(self, subject: Subject) -> list[Examiner]:
         if not subject.examiners:
             listed = {entry.id for entry in self.watch.known}
             deviations = [deviation for deviation, finding in FINDINGS.items() if finding in listed]
             for rank in range(self.config.ranks):
-                examiner = Examiner(self.config, self.watch.spacing == 1, release.follows_spec, deviations)
+                serving, every_step = subject.deployment.serving, self.watch.spacing == 1
+                examiner = Examiner(self.config, serving, every_step, release.follows_spec, deviations)
                 for earlier, operation in subject.unexamined:
                     examiner.examine(earlier[rank], operation)
                 subject.examiners.append(examiner)
@@ -115,14 +135,15 @@ class Lockstep:
         for violation in [*found, raised]:
             self._record(violation, subject.core, examiners)
         self._count_situations(examiners)
-        self.over = True
+        self.over = self.raised = True
 
-    def _judge(self, seen: list[list[Observation]], operation: str) -> None:
-        first = self._examiners(self.subjects[0])[0]
-        draws_spec = self.watch.explain and first.follows_spec
+    def _judge(self, seen: list[list[Observation]], operations: list[str]) -> None:
+        self._examiners(self.subjects[0])
         subjects = list(zip(self.subjects, seen, strict=True))
         found = [
-            (it, subject) for subject, ranks in subjects for it in self._examine(subject, ranks, seen[0], operation)
+            (it, subject)
+            for (subject, ranks), operation in zip(subjects, operations, strict=True)
+            for it in self._examine(subject, ranks, seen[0], operation)
         ]
         for violation, subject in found:
             others = {each.signature for each, other in found if other is not subject}
@@ -131,22 +152,27 @@ class Lockstep:
                 only = f"the cores differ: only {subject.core} does this"
                 violation = replace(violation, details=(*violation.details, only))
             self._record(violation, subject.core, subject.examiners)
+            self.failing = self.failing or subject.core
         if len(seen) > 1 and self.compares_cores:
             self._compare_cores(seen[0][0], seen[1][0])
         self._count_situations([examiner for subject in self.subjects for examiner in subject.examiners])
         self._count_work(seen[0][0])
-        before = {subject.core: subject.before[0] for subject in self.subjects}
-        by_core = {subject.core: ranks[0] for subject, ranks in subjects}
+        for subject, ranks in subjects:
+            subject.before, whole = [each.snapshot for each in ranks], self.whole[subject.core]
+            whole.calls += ranks[0].calls
+            whole.events += ranks[0].events
+            whole.snapshot = ranks[0].snapshot
+
+    def _keep(self, operation: str, before: dict[str, Snapshot], draws_spec: bool) -> None:
+        first = self.subjects[0]
         if self.watch.record:
-            ending = state_digest(seen[0][0], self.subjects[0].before[0], operation)
+            ending = state_digest(self.whole[first.core], before[first.core], operation)
             self.outcome.ending = [*self.outcome.ending[-2:], ending]
-            for core, each in by_core.items():
+            for core, each in self.whole.items():
                 self.outcome.behaviour.setdefault(core, []).append(digests(each, before[core]))
         if self.watch.explain:
-            spec = first.spec_state() if draws_spec else None
-            self.outcome.frames.append(frame(by_core, before, spec, found[0][1].core if found else None))
-        for subject, ranks in subjects:
-            subject.before = [each.snapshot for each in ranks]
+            spec = first.examiners[0].spec_state() if draws_spec else None
+            self.outcome.frames.append(frame(self.whole, before, spec, self.failing))
 
     def _count_work(self, seen: Observation) -> None:
         for call in seen.calls:
@@ -195,8 +221,9 @@ class Lockstep:
 
 
 @contextmanager
-def lockstep(config: Config, watch: Watch) -> Iterator[Lockstep]:
-    with deployed(config, watch.device) as start:
+def lockstep(setting: Config | Launch, watch: Watch) -> Iterator[Lockstep]:
+    config = setting.config() if isinstance(setting, Launch) else setting
+    with deployed(setting, watch.device) as start:
         runner = Lockstep(config, watch)
         cores = [core for core in watch.cores if core == "python" or not config.python_only]
         if not cores:
@@ -210,7 +237,7 @@ def lockstep(config: Config, watch: Watch) -> Iterator[Lockstep]:
 
 def run_case(case: Case, watch: Watch) -> Outcome:
     try:
-        with lockstep(case.config, watch) as runner:
+        with lockstep(case.launch or case.config, watch) as runner:
             for number, op in enumerate(case.ops + ENDING, 1):
                 if runner.over:
                     break

@@ -16,6 +16,7 @@ Component = Literal["full", "swa", "short_swa", "mamba"]
 Policy = Literal["lru", "lfu", "fifo", "mru", "filo", "priority", "slru", "tlru", "state_cost", "joint_lru"]
 WritePolicy = Literal["write_through", "write_through_selective", "write_back"]
 TIERS = ("device", "host", "storage")
+DRIVERS = ("directed", "served")
 RING_COMPRESSION = 4  # DeepSeek-V4 keeps one row for this many tokens
 
 
@@ -182,6 +183,8 @@ class Config(Record, frozen=True):
                 {"prefetch_threshold": 1, "hicache_storage_pass_prefix_keys": self.prefix_keys}
             )
             flags["hicache_storage_prefetch_policy"] = self.prefetch_policy
+            flags["hicache_storage_prefetch_retry_poll_interval"] = 2
+            flags["hicache_storage_prefetch_retry_max_attempts"] = 2
         if self.linker:
             flags |= {"enable_unified_cache_external_linker": True, "unified_cache_external_linker_config": {}}
         return flags

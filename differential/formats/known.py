@@ -30,6 +30,7 @@ class Known(Record, frozen=True):
     fields: tuple[str, ...]
     config: dict[str, object] = {}  # noqa: RUF012
     situations: tuple[str, ...] = ()
+    served: str | None = None  # a case in which SGLang's own scheduler shows it, relative to the file
 
     def __post_init__(self) -> None:
         if unknown := self.config.keys() - set(Config.__struct_fields__):
@@ -113,7 +114,12 @@ def load_known(*extra: Path) -> KnownFile:
     obligations: list[KnownRefutation] = []
     for path in dict.fromkeys((BUNDLED, *extra)):
         file = read_known(path)
-        findings += [structs.replace(entry, case=normpath(path.parent / entry.case)) for entry in file.findings]
+        findings += [
+            structs.replace(
+                it, case=normpath(path.parent / it.case), served=it.served and normpath(path.parent / it.served)
+            )
+            for it in file.findings
+        ]
         obligations += [
             structs.replace(it, case=it.case and normpath(path.parent / it.case)) for it in file.obligations
         ]

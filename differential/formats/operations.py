@@ -163,8 +163,52 @@ class Drain(Operation, frozen=True, tag="drain"):
     """Evict everything, one victim at a time, which shows hidden order and leaks."""
 
 
-Op = (
-    Admit | Arrive | Decode | Finish | Close | Abort | Retract | Match | Lock | Unlock | Evict | Flush
-    | EvictHost | Land | Poll | Work | Settle | Wait | FailStorage | LosePage | Release | Drain
-)  # fmt: skip
+class Generate(Operation, frozen=True, tag="generate"):
+    """A client sends a request. Its answer follows from its prompt, so a case can say where that ends."""
+
+    request: Name
+    key: Key
+    max_new_tokens: Count = 1
+    stop_after: Size | None = None  # the token at this place of its answer is its stop token
+    ignore_eos: bool = False
+    extends: Name | None = None  # its prompt starts with that request's prompt and answer
+    without_last: Count = 0  # of those, so many tokens are left out
+    priority: Annotated[int, Meta(ge=-1000, le=1000)] = 0
+    lora: Name | None = None
+    session: Name | None = None  # one that is open, or else a tag for --enable-session-radix-cache
+    reasoning: bool = False  # all of its answer is thinking
+
+
+class Iterate(Operation, frozen=True, tag="iterate"):
+    """The scheduler's loop goes round. Before each round all copies land and storage does its work, unless `held`."""
+
+    times: Size = 1
+    held: bool = False
+
+
+class Open(Operation, frozen=True, tag="open"):
+    session: Name
+    streaming: bool = False
+
+
+class Pause(Operation, frozen=True, tag="pause"):
+    retract: bool = False
+
+
+class Resume(Operation, frozen=True, tag="resume"):
+    pass
+
+
+class Attach(Operation, frozen=True, tag="attach"):
+    """The file backend."""
+
+
+class Detach(Operation, frozen=True, tag="detach"):
+    pass
+
+
+_Common = Close | Abort | Flush | Land | Work | Settle | Wait | FailStorage | LosePage | Release | Drain
+DirectedOp = _Common | Admit | Arrive | Decode | Finish | Retract | Match | Lock | Unlock | Evict | EvictHost | Poll
+ServedOp = _Common | Generate | Iterate | Open | Pause | Resume | Attach | Detach
+Op = DirectedOp | ServedOp
 ENDING: tuple[Op, ...] = (Release(), Drain())

@@ -1,13 +1,15 @@
 """Makes a failing case smaller, for as long as it stays the same failure."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import TypeVar, cast
 
-from msgspec import ValidationError, convert, structs
+from msgspec import ValidationError, convert, structs, to_builtins
 
 from radixspec.differential.formats import operations as ops
-from radixspec.differential.formats.case import Case, weight_of
+from radixspec.differential.formats.case import Case, make_case, weight_of
 from radixspec.differential.formats.config import Config, Record
+from radixspec.differential.formats.launch import Launch
 
 # Given a case: the step at which it shows the failure, or None.
 Probe = Callable[[Case], int | None]
@@ -42,7 +44,13 @@ def shrink(case: Case, probe: Probe, attempts: int = MAX_ATTEMPTS) -> Case:
         while size > 1:
             size = (size + 1) // 2
             improve(lambda longer, size=size: _without_operations(longer, size))  # type: ignore[misc]
-        if not any([improve(_simpler_configs), improve(_simpler_keys), improve(_simpler_operations)]):
+        if not any(
+            [
+                improve(_simpler_launches if case.launch else _simpler_configs),
+                improve(_simpler_keys),
+                improve(_simpler_operations),
+            ]
+        ):
             return _renamed(case)
 
 
@@ -71,6 +79,30 @@ def _simpler_configs(case: Case) -> Iterator[Case]:
             continue
         if simpler != config:
             yield structs.replace(case, config=simpler)
+
+
+def _simpler_launches(case: Case) -> Iterator[Case]:
+    """A flag, a variable or a part of the model goes, alone or with those that are named like it, or gets smaller."""
+    given: dict[str, dict[str, object]] = to_builtins(case.launch)
+    options = [
+        {
+            part: {name: it for name, it in own.items() if word not in name.lower().replace("hierarchical", "hicache")}
+            for part, own in given.items()
+        }
+        for word in (
+            "hicache",
+            "storage",
+            "mamba",
+            "priority",
+            *(name.lower() for own in given.values() for name in own),
+        )
+    ]
+    for part, own in given.items():
+        smaller = ((name, it // 2) for name, it in own.items() if type(it) is int and name != "max_total_tokens")
+        options += [given | {part: own | {name: value}} for name, value in smaller]
+    for option in (option for option in options if option != given):
+        with suppress(ValueError):
+            yield make_case(convert(option, Launch), *case.ops)
 
 
 def _rewritten(value: T, rewrite: Callable[[str, object], object]) -> T:
@@ -128,18 +160,20 @@ def _simpler(value: object, page: int) -> Iterator[object]:
                 yield value[:index] + value[index + 1 :]
             yield from ((*value[:index], simpler, *value[index + 1 :]) for simpler in _simpler(item, page))
     elif isinstance(value, int) and value > 1:
-        yield from sorted({1, value // 2})
+        yield from sorted({1, value // 2, value - 1})
 
 
 def _renamed(case: Case) -> Case:
     names: dict[str, str] = {}
+    width = len(str(len(case.ops))) if case.launch else 1  # a server aborts every id that starts with the one given
 
     def rename(field: str, item: object) -> object:
         if field == "requests" and isinstance(item, tuple):
             return tuple(rename("request", name) for name in item)
-        if field in ("request", "holder"):
-            letter = field[0]
-            return names.setdefault(f"{letter}{item}", f"{letter}{sum(name[0] == letter for name in names) + 1}")
+        if field in ("request", "holder", "extends") and item:
+            letter = "h" if field == "holder" else "r"
+            number = sum(name[0] == letter for name in names) + 1
+            return names.setdefault(f"{letter}{item}", f"{letter}{number:0{width}}")
         return item
 
     prompts: dict[str, ops.Prompt] = {}

@@ -1,5 +1,6 @@
 """A new case from one that reached something rare."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from random import Random
 
@@ -8,9 +9,11 @@ from msgspec import structs
 from radixspec.differential.formats import operations as ops
 from radixspec.differential.formats.case import Case, make_case
 from radixspec.differential.formats.config import Config
+from radixspec.differential.formats.launch import Launch
 
 from .gate import in_scope
 from .generator import draw_config
+from .traffic import Traffic
 from .workload import Workload
 
 MOST_OPERATIONS = 90
@@ -25,6 +28,8 @@ _FREE_FIELDS = (
 
 def vary(rng: Random, parent: Case, tiers: tuple[str, ...]) -> Case:
     """Some operations go, and new ones that know the parent's keys and requests come in at one place."""
+    if parent.launch:
+        return _with_other_traffic(rng, parent.launch, parent.ops)
     config = _with_other_options(rng, parent.config, tiers) if rng.random() < 0.5 else parent.config
     keep = rng.choice([1, 1, 0.9])
     old = [op for op in parent.ops if rng.random() < keep]
@@ -38,6 +43,18 @@ def vary(rng: Random, parent: Case, tiers: tuple[str, ...]) -> Case:
             workload.running.pop(op.request, None)
     new = [workload.draw() for _ in range(rng.randint(1, _MOST_NEW_OPERATIONS))]
     return make_case(config, *[*old[:cut], *new, *old[cut:]][:MOST_OPERATIONS])
+
+
+def _with_other_traffic(rng: Random, launch: Launch, parent: Sequence[ops.Op]) -> Case:
+    keep = rng.choice([1, 1, 0.9])
+    old = [op for op in parent if rng.random() < keep]
+    cut = rng.randint(0, len(old))
+    traffic = Traffic(rng, launch, names=rng.randrange(100, 900))
+    traffic.sent = [op for op in old[:cut] if isinstance(op, ops.Generate)]
+    for op in traffic.sent:
+        traffic.conversation.add(op)
+    new = [traffic.draw() for _ in range(rng.randint(1, _MOST_NEW_OPERATIONS // 4))]
+    return make_case(launch, *[*old[:cut], *new, *traffic.script, *old[cut:]][: MOST_OPERATIONS // 2])
 
 
 def _with_other_options(rng: Random, config: Config, tiers: tuple[str, ...]) -> Config:

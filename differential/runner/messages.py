@@ -7,6 +7,7 @@ import msgspec
 
 from radixspec.differential.compare.outcome import Outcome
 from radixspec.differential.formats.case import Case
+from radixspec.differential.formats.config import DRIVERS
 from radixspec.differential.formats.known import KnownFile
 from radixspec.invariants.violation import Kind
 
@@ -31,6 +32,7 @@ class Setup(msgspec.Struct):
     traced: tuple[str, ...] = ()  # files below the package
     commit: str | None = None  # that the folder was exported from
     hash_seed: int = 0
+    drivers: tuple[str, ...] = DRIVERS
 
 
 class Ready(msgspec.Struct, tag=True):
@@ -41,6 +43,7 @@ class Ready(msgspec.Struct, tag=True):
     rust_binary: str | None
     core_methods: list[str]
     unset_options: list[str]
+    cache_flags: list[str]  # of its launch arguments
 
 
 class Refused(msgspec.Struct, tag=True):

@@ -23,12 +23,13 @@ from .trees import git
 
 RELEASES = ("0.5.19", "0.5.20", "0.5.21", "0.5.22", "0.5.23", "1.0.1")
 _RELEASE_NUMBER = re.compile(r"\d+(\.\d+)+(\.?(a|b|rc|post|dev)\d+)*")
-# What the cache code of some release imports. SGLang's full requirements are 8 GiB, and need CUDA.
+# What the cache and the scheduler of some release import. SGLang's full requirements are 8 GiB, and need CUDA.
 _IMPORTED = """
     torch torchvision transformers apache-tvm-ffi compressed-tensors openai meteorjson pillow aiohttp blake3 dill einops
     gguf jsonschema msgspec ninja numpy partial-json-parser psutil pybase64 pydantic pyzmq requests sentencepiece
+    fastapi setproctitle uvicorn uvloop
 """.split()  # noqa: SIM905
-_IMPORTED_WITH_ORJSON = ["orjson", "fastapi", "ipython", "xgrammar"]
+_IMPORTED_WITH_ORJSON = ["orjson", "ipython", "xgrammar"]
 
 
 class Source(NamedTuple):

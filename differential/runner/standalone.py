@@ -33,7 +33,9 @@ def violations(rule: str, case: Mapping[str, object] | Path, cores: Sequence[str
 
     Faults that SGLang was known to have when the test was written do not count, except for the one named `fault`.
     """
-    loaded = load_case(case) if isinstance(case, Path) else msgspec.convert({"format": 1, **case}, Case)
+    loaded = (
+        load_case(case) if isinstance(case, Path) else msgspec.convert({"format": 1 + ("launch" in case), **case}, Case)
+    )
     with tempfile.TemporaryDirectory() as scratch:
         given, result = Path(scratch, "case.json"), Path(scratch, "result.json")
         save_case(loaded, given)
@@ -46,7 +48,7 @@ def violations(rule: str, case: Mapping[str, object] | Path, cores: Sequence[str
         )  # fmt: skip
         if result.exists():
             return msgspec.json.decode(result.read_bytes(), type=list[str])
-    said = done.stderr[-3000:]
+    said = done.stderr.partition("\nExtension modules:")[0][-3000:]
     if done.returncode == _CANNOT_RUN:
         raise RuntimeError(f"the case could not be run:\n{said}")
     if -done.returncode in _ALARMS:

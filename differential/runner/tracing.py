@@ -26,6 +26,28 @@ CACHE_FILES = (
     *(f"srt/mem_cache/{name}.py" for name in _OTHER_FILES.split()),
     "srt/managers/cache_controller.py",
 )
+# By file: the functions in which the scheduler meets the cache, as a pattern. They admit requests, prepare batches,
+# process results, abort, retract and prefetch.
+SCHEDULER_FILES = {
+    "srt/managers/scheduler.py": (
+        r"init_req_max_new_tokens|.*prefetch_(kvcache|retries|after_device_hit_loss)|_retry_storage_prefetch"
+        r"|_add_request_to_queue|_abort_(on_queued_limit|waiting|chunked)|abort_request|.*chunked_(request|abort)"
+        r"|_process_hicache_events|get_next_batch_to_run|get_num_allocatable_reqs|_drop_unadmitted_match"
+        r"|_get_new_batch_prefill_raw|still_in_batch|_reqs_finishing_inflight|update_running_batch"
+        r"|flush_cache|_retract_batches"
+    ),
+    "srt/managers/scheduler_components/prefill_admission.py": r"(?!.*(dllm|tile|shard|replay|bidir)).*",
+    "srt/managers/scheduler_components/request_retirer.py": r".*",
+    "srt/managers/scheduler_components/batch_result_processor.py": (
+        r"process_batch_result_(prefill|decode)|_flush_prefill|_release_finished_req|_handle_finish_state_updated_req"
+        r"|_?mamba_(?!.*spec).*"
+    ),
+    "srt/managers/schedule_batch.py": (
+        r".*retract.*|prepare_for_(extend|decode)|(?!.*spec).*mamba.*|.*evict.*|mix_with_running|check_decode_mem"
+        r"|new_tokens_required_next_decode|_advance_state_tracking"
+    ),
+    "srt/mem_cache/common.py": r"(match|checkpoint|release)_kv_cache|_release_overallocated_kv_indices|storage_prefetch_end",
+}
 _PROBE = "_radixspec_reached"
 reached: set[int] = set()
 

@@ -101,6 +101,8 @@ class Worker:
         if isinstance(self.task, Invoke):
             return Refused(f"SGLang died with {cause} in {self.task.function}.")
         stack = Path(self.last_words.name).read_text(encoding="utf-8", errors="replace")
+        # Another core's scheduler may be waiting for its turn, in a thread of its own.
+        stack = "".join(thread for thread in stack.split("\n\n") if "in wait_for_its_turn" not in thread)
         place = re.search(r'File ".*/sglang/(.*)", line (\d+) in (\w+)', stack)
         details = (f"at {place[1]}:{place[2]}, in {place[3]}",) if place else ()
         hang, crash = FATAL_CHECKS
@@ -183,15 +185,15 @@ class Performer:
 
     def _trial(self, task: Trial) -> Reply:
         """The fork is of a worker that has run cases, so no trial pays for SGLang's lazy imports."""
-        path = Path(environment.LOCATION, task.file)
+        path, scope = Path(environment.LOCATION, task.file), (self.setup.tiers, self.setup.drivers)
         if not task.forked:
-            mutants_of(path), live_functions(path), gate_cases(task.seed, self.setup.tiers)
+            mutants_of(path), live_functions(path), gate_cases(task.seed, *scope)
             return self._apart(msgspec.structs.replace(task, forked=True), self.setup.cores, STEP_CPU_SECONDS)
         plant(path, task.index)
 
         def run(number: int) -> Outcome:
             self.progress[2] = number
-            return self.run(Run(numbered_case(number, task.seed, self.setup.tiers), record=True), self.setup.cores)
+            return self.run(Run(numbered_case(number, task.seed, *scope), record=True), self.setup.cores)
 
         return try_mutant(task, run)
 

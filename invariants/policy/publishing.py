@@ -11,12 +11,21 @@ _LABELS = {"floor": "SWA floor", "counted": "inserted_len", "priority": "priorit
 
 def check(step: Step) -> Iterator[Violation]:
     for publication in step.publications:
-        yield from _inserts(publication)
+        yield from _inserts(publication) if _is_stated_for(step, publication.checkpoint.request) else ()
     held = {lock.holder: lock.components for lock in step.after.locks}
     for name, view in step.after.requests.items():
         request = step.history.requests[name]
+        if not _is_stated_for(step, name):
+            continue
         yield from _differs(name, "locked components", sorted(request.locked), sorted(held.get(f"request {name}", ())))
         yield from _differs(name, "SWA floor", request.floor, view.floor)
+
+
+def _is_stated_for(step: Step, name: str) -> bool:
+    """The spec does not say when a streaming session publishes, or moves its window."""
+    is_stated = name not in step.history.in_sessions and not name.startswith("session ")
+    step.history.tally.count("checkpoint: as the spec publishes", is_stated)
+    return is_stated
 
 
 def _inserts(publication: Publication) -> Iterator[Violation]:

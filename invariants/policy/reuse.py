@@ -15,7 +15,8 @@ CHECK = "hits-kept"
 def check(step: Step) -> Iterator[Violation]:
     for lookup, key in step.lookups:
         used = [match.key for match in lookup.within(Match)[:1]]
-        if used != [key]:
+        # A streaming session has its own prefix, and does not ask the tree.
+        if used != [key] and (used or lookup.request not in step.history.in_sessions):
             summary = (
                 f"request {lookup.request} should look up {describe(key)}, not {describe(*used) if used else 'nothing'}"
             )

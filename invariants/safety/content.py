@@ -71,7 +71,11 @@ def _reads(step: Step) -> Iterator[Violation]:
     for forward in step.of(Forward):
         name, prefix = forward.request, step.text(forward.request)
         for component, slots in forward.slots.items():
-            yield from _compare(step, (DEVICE, component), name, prefix, forward.start, slots, forward.seen[component])
+            for wrong in _compare(
+                step, (DEVICE, component), name, prefix, forward.start, slots, forward.seen[component]
+            ):
+                step.history.misled.add(name)
+                yield wrong
 
 
 def _nodes(step: Step) -> Iterator[Violation]:

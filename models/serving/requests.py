@@ -6,6 +6,8 @@ from typing import NamedTuple
 from radixspec.models.state import FULL, MAMBA, SWA, Namespace, Prefix, Settings, key_of
 from radixspec.models.tree.insert import whole_pages
 
+from .scheduling import Scheduling
+
 
 @dataclass(frozen=True)
 class Serving:
@@ -24,6 +26,7 @@ class Serving:
     load_back_threshold: int = 1
     host_ratio: float = 2.0
     rows: int = 4  # how many requests can run at once
+    scheduling: Scheduling | None = None  # of a whole server
 
 
 @dataclass
@@ -84,9 +87,10 @@ def stop_at(serving: Serving, request: Request, length: int) -> None:
         request.tracked = before if (before or 0) <= length else None
 
 
-def start_decode_step(serving: Serving, request: Request, is_draft: bool = False) -> None:
+def start_decode_step(serving: Serving, request: Request, is_draft: bool = False, unread: int = 0) -> None:
+    """Under overlap the window follows the tokens that the scheduler has read, which are `unread` fewer."""
     if request.decoded and not is_draft:
-        move_floor(serving, request, request.computed, serving.window_interval)
+        move_floor(serving, request, request.computed - unread, serving.window_interval)
     window = serving.tree.window
     if serving.early_window_release and len(serving.tree.windows) > 1:
         _release_passed_windows(serving, request)

@@ -49,6 +49,7 @@ class Campaign:
         self.whole: set[Case] = set()  # the saved cases that were judged to their end
         self.points: set[int] = set()
         self.methods: set[str] = set()
+        self.flags: set[str] = set()  # that a served case gave
         self.deaths = self.refusals = 0
 
     @property
@@ -60,7 +61,7 @@ class Campaign:
     def task(self, case: Case, spacing: int | None = None) -> Run:
         if self.acceptance.needs_behaviour(case):
             return Run(case, record=True, spacing=spacing_for(case))
-        return Run(case, spacing=spacing or spacing_for(case))
+        return Run(case, spacing=spacing if spacing and not case.launch else spacing_for(case))
 
     def run(self, cases: Iterable[Case], origin: Origin = "fresh", stop: Callable[[], bool] = lambda: False) -> None:
         total = len(cases) if isinstance(cases, list) else None
@@ -109,6 +110,7 @@ class Campaign:
         self.report.count(outcome)
         self.points |= outcome.points
         self.methods |= outcome.methods
+        self.flags.update(case.launch.arguments if case.launch and not outcome.skipped else ())
         if origin != "saved":
             self.report.cover(case, outcome)
         elif judged_whole(case, outcome):

@@ -25,7 +25,7 @@ def one_case(options: Given, path: Path) -> tuple[Case, Given]:
     case = load_case(path)
     require_runnable(case, path, len(options.cores))
     tier = "host" if case.config.hashes_pages and not case.config.storage else case.config.tier
-    return case, replace(options, tiers=(tier,))
+    return case, replace(options, tiers=(tier,), drivers=(case.driver,))
 
 
 def saved_cases(options: Options, head: Source, report: Report) -> list[Case]:
@@ -42,9 +42,11 @@ def saved_cases(options: Options, head: Source, report: Report) -> list[Case]:
         passed_over["files among the saved cases that are not .json"] += len(files) - len(paths)
         for path in paths:
             cases.append(load_case(path))
-            if in_scope(cases[-1], options.tiers):
+            if in_scope(cases[-1], options.tiers, options.drivers):
                 require_runnable(cases[-1], path, len(options.cores))
             else:
-                passed_over["saved cases outside --tiers"] += 1
+                passed_over[
+                    f"saved cases outside --{'drivers' if in_scope(cases[-1], options.tiers) else 'tiers'}"
+                ] += 1
     report.passed_over = dict(+passed_over)
     return cases

@@ -10,7 +10,7 @@ from radixspec.differential.errors import CannotCheck
 from radixspec.differential.runner import tracing
 from radixspec.differential.runner.sources import Source
 
-_CACHE_CODE = ("srt/mem_cache/**/*.py", "srt/managers/cache_controller.py")
+_CACHE_CODE = ("srt/mem_cache/**/*.py", "srt/managers/cache_controller.py", *tracing.SCHEDULER_FILES)
 _WHERE = "import importlib.util as u; print(u.find_spec('sglang').submodule_search_locations[0])"
 Lines = dict[str, list[int]]  # by file, the first line of each statement
 

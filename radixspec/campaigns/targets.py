@@ -68,7 +68,10 @@ def start(
     crate = None if is_base else _crate(options)
     scope = options.cores, options.device, options.tiers, options.jobs
     known = _known(options, source)
-    return started(Setup(folder, *scope, known, str(source.python), override, crate, traced, source.commit))
+    setup = Setup(
+        folder, *scope, known, str(source.python), override, crate, traced, source.commit, drivers=options.drivers
+    )
+    return started(setup)
 
 
 def _crate(options: Options) -> Crate | None:
@@ -88,6 +91,7 @@ def _inherited_variables() -> dict[str, str]:
 def describe_run(report: Report, target: Runner, base: Runner | None = None) -> None:
     setup, about = target.setup, target.about
     report.cores, report.tiers, report.device = setup.cores, setup.tiers, setup.device
+    report.drivers = setup.drivers
     report.torch, report.rust_binary, report.environment = about.torch, about.rust_binary, list(_inherited_variables())
     report.trees["head"] = about.tree
     try:
@@ -109,6 +113,7 @@ def identify_run(report: Report, target: Runner, sources: dict[str, Source]) -> 
         "versions of radixspec": own_digest(),
         "cores": ",".join(report.cores),
         "tiers": ",".join(report.tiers),
+        "drivers": ",".join(report.drivers),
         "devices": report.device,
         "Rust binaries": (report.rust_binary or "").rpartition(" ")[2],
         "SGLANG_ variables": digest_of(_inherited_variables()),

@@ -18,7 +18,7 @@ from radixspec.differential.compare.outcome import Failure, Outcome
 from radixspec.differential.errors import CannotCheck
 from radixspec.differential.formats import repository
 from radixspec.differential.formats.case import Case, case_digest, save_case, spacing_for
-from radixspec.differential.formats.config import TIERS
+from radixspec.differential.formats.config import DRIVERS, TIERS
 from radixspec.differential.formats.files import digest_of, write_whole
 from radixspec.differential.formats.known import FORMAT, Known, KnownFile, KnownRefutation, Recorded
 from radixspec.differential.generate.gate import gate_cases, in_scope
@@ -113,11 +113,11 @@ def _named(check: str, field: str, detail: object) -> str:
 
 
 class Snapshot:
-    """The new accepted.json. What this run's cores and tiers leave out stays as it was."""
+    """The new accepted.json. What this run's cores, tiers and drivers leave out stays as it was."""
 
     def __init__(self, options: AcceptOptions, campaign: Campaign, recorder: Recorder, earlier: Acceptance) -> None:
         self.options, self.campaign, self.recorder, self.earlier = options, campaign, recorder, earlier
-        self.is_partial = (options.cores, options.tiers) != (CORES, TIERS)
+        self.is_partial = (options.cores, options.tiers, options.drivers) != (CORES, TIERS, DRIVERS)
         self.accepted: dict[Case, dict[str, str]] = defaultdict(dict)
         self.still_shown: set[str] = set()  # earlier entries, whose reasons are worth keeping
         self.new_cases: dict[str, Case] = {}
@@ -180,7 +180,7 @@ class Snapshot:
     def _record(self, case: Case) -> Recorded | None:
         seen, before = self.recorder.cases.get(case), self.earlier.recorded(case)
         if seen is None or seen.outcome.skipped:
-            return before if seen or not in_scope(case, self.options.tiers) else None
+            return before if seen or not in_scope(case, self.options.tiers, self.options.drivers) else None
         others = {
             core: own for core, own in (before.behaviour if before else {}).items() if core not in self.options.cores
         }

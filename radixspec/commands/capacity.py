@@ -16,7 +16,7 @@ def capacity(options: CapacityOptions, report: Report) -> None:
     report.extra, report.sections = expected.as_json(), ["\n".join(expected.lines())]
     if not options.verify:
         return
-    with start(replace(options, tiers=("device",)), head_of(options)) as target:
+    with start(replace(options, tiers=("device",), drivers=("directed",)), head_of(options)) as target:
         describe_run(report, target)
         for core in options.cores:
             inputs = asdict(expected.sizing) | {"core": core}

@@ -42,7 +42,11 @@ def gate_run(
             baseline = Baseline(running.enter_context(start(options, base, is_base=True)), acceptance_of(options, base))
         # All this is done while SGLang is imported.
         entries = {entry.id: load_case(Path(entry.case)) for entry in target.setup.known.findings}
-        saved = [case for case in dict.fromkeys([*saved, *entries.values()]) if in_scope(case, options.tiers)]
+        saved = [
+            case
+            for case in dict.fromkeys([*saved, *entries.values()])
+            if in_scope(case, options.tiers, options.drivers)
+        ]
         fixed, fresh = _generated(options, acceptance)
         proofs = proofs_for(options, thorough=False) if options.device == "cpu" and is_first else None
 
@@ -74,10 +78,11 @@ def gate_run(
 
 def _generated(options: Options, acceptance: Acceptance) -> tuple[list[Case], list[Case]]:
     """The cases that `accept` runs too, and those of another seed."""
-    own, distilled = generated_cases(options.seed, options.tiers), distilled_cases(options.tiers)
+    scope = options.tiers, options.drivers
+    own, distilled = generated_cases(options.seed, *scope), distilled_cases(*scope)
     if options.seed == 0:
         return own + distilled, []
-    usual = generated_cases(0, options.tiers) if acceptance.file.snapshot else []
+    usual = generated_cases(0, *scope) if acceptance.file.snapshot else []
     return [*filter(acceptance.recorded, usual), *distilled], own
 
 
@@ -85,6 +90,8 @@ def _note_what_is_left(campaign: Campaign, entries: dict[str, Case]) -> None:
     report, about = campaign.report, campaign.target.about
     unused = [name for name in about.core_methods if name not in campaign.methods]
     report.unexercised = {"core methods": unused, "cache options": about.unset_options}
+    if about.cache_flags:
+        report.unexercised["launch flags"] = [flag for flag in about.cache_flags if flag not in campaign.flags]
     # The entries were written for the Python core of the release that the spec describes.
     if "spec" in about.kinds and "python" in report.cores and not (report.failures or report.errors):
         report.stale_known_findings += [

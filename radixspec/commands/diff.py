@@ -115,7 +115,7 @@ def diff(options: DiffOptions, report: Report) -> None:
     if options.case:
         case, options = one_case(options, options.case)
     else:
-        saved = [case for case in saved_cases(options, head, report) if in_scope(case, options.tiers)]
+        saved = [case for case in saved_cases(options, head, report) if in_scope(case, options.tiers, options.drivers)]
     with (
         start(options, base_of(options, head), is_base=True) as old,
         start(options, head) as new,
@@ -125,7 +125,7 @@ def diff(options: DiffOptions, report: Report) -> None:
         if options.case:
             explain(campaign, case, options.case)
             return
-        campaign.run(gate_cases(options.seed, options.tiers), "gate")
+        campaign.run(gate_cases(options.seed, options.tiers, options.drivers), "gate")
         campaign.run(saved, "saved")
         _compare_defaults(old, new, report)
 

@@ -1,6 +1,7 @@
 """explore: every sequence of a few operations, up to a depth, on tiny configurations."""
 
 from collections.abc import Iterator
+from dataclasses import replace as replace_in
 
 from msgspec.structs import replace
 
@@ -62,7 +63,10 @@ def _search(campaign: Campaign, config: Config, depth: int) -> int:
 
 def explore(options: ExploreOptions, report: Report) -> None:
     head, states = head_of(options), {}
-    with start(options, head) as target, campaign_on(target, report, options, acceptance_of(options, head)) as campaign:
+    with (
+        start(replace_in(options, drivers=("directed",)), head) as target,
+        campaign_on(target, report, options, acceptance_of(options, head)) as campaign,
+    ):
         for config in _CONFIGS:
             if in_scope(make_case(config), options.tiers) and not campaign.is_over:
                 states[tell_config(config).partition(", full pages")[0]] = _search(campaign, config, options.depth)

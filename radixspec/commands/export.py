@@ -64,6 +64,9 @@ def export(options: CaseOptions, report: Report) -> None:
     passes = any(tried.passed for tried in on_base)
     remark = "passes on the base" if passes else "has not passed yet, since the base has the fault too"
     report.extra |= {"test": str(options.out / name), "helper": str(options.out / HELPER), "passes_on_base": passes}
+    scripts = [str(options.out / path) for path in test if path.stem.endswith("_over_http")]
+    report.extra |= {"script": scripts[0]} if scripts else {}
+    report.notes += [f"{script} plays the same requests on a real server" for script in scripts]
     report.sections.append(
         f"wrote {options.out / name}, and beside it {HELPER}/, which all exported tests share\n"
         f"It fails on {tree.folder}, and {remark}."

@@ -19,12 +19,12 @@ from radixspec.differential.compare.outcome import Outcome
 from radixspec.differential.errors import CannotCheck
 from radixspec.differential.formats.case import Case, load_case, weight_of
 from radixspec.differential.formats.files import digest_of, read_versioned, write_whole
-from radixspec.differential.generate.gate import SEEDS_PER_RUN, generated, in_scope
+from radixspec.differential.generate.gate import SEEDS_PER_RUN, driver_of, generated, in_scope
 from radixspec.differential.generate.shapes import SHAPES, extreme
 from radixspec.differential.generate.variation import vary
 from radixspec.differential.runner.messages import Run
 from radixspec.differential.runner.target import MOST_QUEUED
-from radixspec.differential.runner.tracing import CACHE_FILES
+from radixspec.differential.runner.tracing import CACHE_FILES, SCHEDULER_FILES
 from radixspec.options import FuzzOptions
 from radixspec.reports.report import Report
 from radixspec.reports.work import Work
@@ -89,7 +89,7 @@ class Fuzzer:
         for path in dict.fromkeys(
             self.options.out / Path(name).name for state in unfinished for name in state.findings
         ):
-            runnable = path.exists() and in_scope(load_case(path), self.options.tiers)
+            runnable = path.exists() and in_scope(load_case(path), self.options.tiers, self.options.drivers)
             fails = runnable and self.campaign.findings.restore(path, self.campaign.again)
             if not fails and path.name in self.state.findings:
                 self.report.add_error(f"{path} failed on this same tree before, and now is gone or passes.")
@@ -100,8 +100,9 @@ class Fuzzer:
             shared_number = number * shard.of + shard.number - 1
             rng = random.Random(f"fuzz {state.seed * SEEDS_PER_RUN + shared_number}")
             # Later results may or may not be in yet, so using them would make the run depend on --jobs.
-            parents = [case for found_at, case in state.corpus if found_at < number - MOST_QUEUED]
-            if number % EXTREME_EVERY == EXTREME_EVERY - 1:
+            driver = driver_of(number, self.options.drivers)
+            parents = [case for at, case in state.corpus if at < number - MOST_QUEUED and case.driver == driver]
+            if number % EXTREME_EVERY == EXTREME_EVERY - 1 and driver == "directed":
                 name = rng.choice(list(SHAPES))
                 yield self.campaign.task(extreme(rng, SHAPES[name], rng.randint(1, _EXTREME_SIZES[name]), tiers))
             elif parents and rng.random() < VARIED_SHARE:
@@ -109,7 +110,7 @@ class Fuzzer:
                 parent = parents[int(len(parents) * rng.random() ** 0.5)]
                 yield self.campaign.task(vary(rng, parent, tiers), rng.choice(SPACINGS))
             else:
-                yield self.campaign.task(generated(shared_number, state.seed, tiers), rng.choice(SPACINGS))
+                yield self.campaign.task(generated(shared_number, state.seed, tiers, driver), rng.choice(SPACINGS))
 
     def run(self) -> None:
         state, situations = self.state, set(self.report.situations)
@@ -161,7 +162,7 @@ def fuzz(options: FuzzOptions, report: Report) -> None:
     try:
         head, unfinished = head_of(options), _unfinished(options.out)
         with (
-            start(options, head, traced=CACHE_FILES) as target,
+            start(options, head, traced=CACHE_FILES + tuple(SCHEDULER_FILES) * ("served" in options.drivers)) as target,
             campaign_on(target, report, options, acceptance_of(options, head)) as campaign,
         ):
             identify_run(report, target, {"head": head})

@@ -15,7 +15,19 @@ from radixspec.reports.report import FORMAT, SHARD_REPORT, Finding, Report
 from radixspec.reports.story import plural
 from radixspec.reports.text import stale_notes
 
-_SHARED = ("command", "trees", "torch", "rust_binary", "environment", "cores", "tiers", "device", "seed", "run")
+_SHARED = (
+    "command",
+    "trees",
+    "torch",
+    "rust_binary",
+    "environment",
+    "cores",
+    "tiers",
+    "drivers",
+    "device",
+    "seed",
+    "run",
+)
 
 
 def merge(options: MergeOptions, report: Report) -> None:

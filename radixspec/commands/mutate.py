@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 import statistics
 from collections import Counter
 from collections.abc import Iterator
@@ -21,11 +22,10 @@ from radixspec.differential.generate.gate import gate_cases, numbered_case
 from radixspec.differential.generate.mutants import mutants_of
 from radixspec.differential.runner.messages import Run, Trial, Tried
 from radixspec.differential.runner.target import Target, expect
-from radixspec.differential.runner.tracing import CACHE_FILES, point
+from radixspec.differential.runner.tracing import CACHE_FILES, SCHEDULER_FILES, point
 from radixspec.options import MutateOptions
 from radixspec.reports.report import Report
 
-CASES_BEYOND_THE_GATE = 300  # a change that only they show counts as missed
 Verdict = Literal["killed", "survived", "unchanged", "unreached"]
 
 
@@ -47,12 +47,13 @@ class Unmutated:
     """Each case's behaviour and cost without a mutant, and the cases that execute each statement."""
 
     def __init__(self, campaign: Campaign) -> None:
-        tiers, report = campaign.options.tiers, campaign.report
-        self.gate_size = len(gate_cases(0, tiers))
+        scope, report = (campaign.options.tiers, campaign.options.drivers), campaign.report
+        self.gate_size = len(gate_cases(0, *scope))
         self.reach: dict[int, list[tuple[int, int]]] = {}
         self.on_device: set[int] = set()
         self.accepted: set[int] = set()
-        cases = [numbered_case(number, 0, tiers) for number in range(self.gate_size + CASES_BEYOND_THE_GATE)]
+        # Half as many again come after the gate's. A change that only they show counts as missed.
+        cases = [numbered_case(number, 0, *scope) for number in range(self.gate_size * 3 // 2)]
         costs = []
         for number, outcome in enumerate(campaign.target.outcomes(Run(case, record=True) for case in cases)):
             case, entry = cases[number], (number, outcome.digest())  # as a worker sees it, which knows no snapshot
@@ -71,6 +72,9 @@ class Unmutated:
         # Cases that do not execute the line run as they do here, so a trial leaves them out and they are added back.
         self.seconds_through = list(itertools.accumulate(costs))
 
+    def kind_of(self, file: str, line: int) -> str:
+        return "scheduler" if file in SCHEDULER_FILES else "device" if point(file, line) in self.on_device else "lower"
+
 
 def mutate(options: MutateOptions, report: Report) -> None:
     report.seed, head = options.seed, head_of(options)
@@ -79,7 +83,7 @@ def mutate(options: MutateOptions, report: Report) -> None:
     changed = changes.changed_statements(base_of(options, head), head) if options.base else None
     if changed == {}:
         raise CannotCheck("the change touches no statement of the cache code, so there is nothing to mutate.")
-    files = tuple(changed or CACHE_FILES)
+    files = tuple(changed or (*CACHE_FILES, *(SCHEDULER_FILES if "served" in options.drivers else ())))
     with (
         start(options, head, traced=files) as target,
         campaign_on(target, report, options, acceptance_of(options, head)) as campaign,
@@ -91,8 +95,12 @@ def mutate(options: MutateOptions, report: Report) -> None:
             for file in files
             if (package / file).exists()
             for index, mutant in enumerate(mutants_of(package / file))
-            if (not changed or mutant.line in changed[file])
-            and options.lines in (None, "device" if point(file, mutant.line) in unmutated.on_device else "lower")
+            if (
+                mutant.line in changed[file]
+                if changed
+                else re.fullmatch(SCHEDULER_FILES.get(file, ".*"), mutant.function.name)
+            )
+            and options.lines in (None, unmutated.kind_of(file, mutant.line))
         ]
         Random(options.seed).shuffle(places)
         rows: list[Row] = []

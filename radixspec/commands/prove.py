@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from radixspec.campaigns.campaign import campaign_on
@@ -27,7 +28,7 @@ def prove(options: Options, report: Report) -> None:
     if options.device != "cpu":
         raise CannotCheck("the proofs do not depend on the device, and run on the CPU. Leave --device out.")
     head = head_of(options)
-    with start(options, head) as target:
+    with start(replace(options, drivers=("directed",)), head) as target:
         proofs = proofs_for(options, thorough=True)
         with campaign_on(target, report, options, acceptance_of(options, head)) as campaign:
             proofs.settle(campaign)

@@ -9,7 +9,7 @@ from radixspec.differential.formats.files import write_whole
 from radixspec.differential.formats.operations import Op
 
 from .report import Finding
-from .story import Shown, tell_config, tell_operation
+from .story import Shown, tell_operation, tell_setting
 
 MOST_STEPS_DRAWN = 200
 _POOLS = ("Full", "SWA", "Mamba")
@@ -32,7 +32,7 @@ def write_page(shown: Shown, finding: Finding, version: str, path: Path, known: 
     html = pages.get_template("finding.html.jinja").render(
         violation=finding,
         known=known,
-        scope=f"{finding.core}, sglang {version}; {tell_config(config)}",
+        scope=f"{finding.core}, sglang {version}; {tell_setting(shown.case)}",
         pools=[pool for pool, used in zip(_POOLS, (True, config.window, config.mamba), strict=True) if used],
         has_host=bool(config.write_policy),
         steps=steps,
@@ -52,4 +52,6 @@ def _step(shown: Shown, index: int, op: Op) -> Step:
             accounts[node.name].append((node.parent, node.slots, node.locks))
             children[side][node.parent if node.parent in accounts else ""].append(node)
     differing = {name for name, each in accounts.items() if each != each[:1] * len(trees)}
-    return Step(index + 1, tell_operation(op), frame.remark if frame else "", children, differing)
+    return Step(
+        index + 1, tell_operation(op, bool(shown.case.launch)), frame.remark if frame else "", children, differing
+    )

@@ -55,6 +55,7 @@ class Report(Work, kw_only=True):
     environment: list[str] = []  # the names of the SGLANG_ variables that were inherited
     cores: tuple[str, ...] = ()
     tiers: tuple[str, ...] = ()
+    drivers: tuple[str, ...] = ()
     device: str = "cpu"
     seed: int | None = None
     shard: Shard = WHOLE

@@ -17,7 +17,7 @@ from radixspec.differential.formats.case import Case, case_digest, case_text
 from radixspec.differential.formats.known import BUNDLED
 from radixspec.differential.runner import standalone
 
-from .story import tell_config
+from .story import tell_model, tell_setting
 
 HELPER = "radix_cache_check"
 MOST_OPERATIONS_IN_A_TEST = 10  # which keeps it to 40 lines; a longer case lies beside it
@@ -36,7 +36,7 @@ def files_of_test(case: Case, failure: Failure) -> Files:
     name = "_".join(re.findall("[a-z0-9]+", (failure.known or f"{violation.check} {violation.field}").lower()))[:80]
     path = Path(f"test_{name}_{case_digest(case)[:8]}.py")
     is_long = len(case.ops) > MOST_OPERATIONS_IN_A_TEST
-    about = f"Fails while {violation.summary}. {tell_config(case.config)}."
+    about = f"Fails while {violation.summary}. {tell_setting(case)}."
     arguments = [_literal(standalone.rule_of(failure)), "CASE", f"cores={_literal(failure.core.split(' and '))}"]
     if failure.known:
         arguments.append(f"fault={_literal(failure.known)}")
@@ -44,12 +44,23 @@ def files_of_test(case: Case, failure: Failure) -> Files:
         about="\n".join(map(_escaped, textwrap.wrap(about, 110, max_lines=2))),
         helper=HELPER,
         case_file=is_long,
-        config=_literal(case.config),
+        setting=f'"launch": {_literal(case.launch)}' if case.launch else f'"config": {_literal(case.config)}',
         ops=map(_literal, case.ops),
         name=name,
         arguments=", ".join(arguments),
     )
-    return {path: source, path.with_suffix(".json"): case_text(case)} if is_long else {path: source}
+    files = {path: source} | ({path.with_suffix(".json"): case_text(case)} if is_long else {})
+    if case.launch:
+        script = Path(f"{path.stem.removeprefix('test_')}_over_http.py")
+        files[script] = _TEMPLATES.get_template("over_http.py.jinja").render(
+            about="\n".join(map(_escaped, textwrap.wrap(f"In simulation, {violation.summary}.", 110, max_lines=2))),
+            name=script,
+            model=f"The case's model has {tell_model(case.launch.model)}. Scale the lengths if yours differs.",
+            flags=_literal(case.launch.arguments),
+            variables=_literal(case.launch.variables),
+            ops=map(_literal, case.ops),
+        )
+    return files
 
 
 def _escaped(text: str) -> str:

@@ -1,5 +1,6 @@
 """A finding, told so that a maintainer can follow it without knowing this project."""
 
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from radixspec.differential.compare.outcome import Failure
 from radixspec.differential.formats import operations as ops
 from radixspec.differential.formats.case import Case
 from radixspec.differential.formats.config import Config
+from radixspec.differential.formats.launch import Launch, Model
 from radixspec.invariants.observation import show_namespace, show_tokens
 from radixspec.invariants.violation import LABELS
 
@@ -40,7 +42,7 @@ def finding_of(shown: Shown, path: Path, version: str, rerun: str, remark: str =
     failure, violation = shown.failure, shown.failure.violation
     summary, details = clipped(violation.summary), tuple(map(clipped, violation.details))
     cores = f"{failure.core} cores" if " and " in failure.core else f"{failure.core} core"
-    scope = f"{INDENT}{cores}, sglang {version}; {tell_config(shown.case.config)}"
+    scope = f"{INDENT}{cores}, sglang {version}; {tell_setting(shown.case)}"
     ending = (INDENT + line for line in (*details, clipped(remark), rerun) if line)
     return Finding(
         kind=violation.kind,
@@ -68,7 +70,7 @@ def _steps(shown: Shown) -> list[str]:
     steps, lines = shown.steps, [""]
     if len(steps) > MOST_STEPS_TOLD:
         lines.append(f"     ({len(steps) - MOST_STEPS_TOLD} earlier operations are in the case file)")
-    told = [(index, tell_operation(op)) for index, op in steps[-MOST_STEPS_TOLD:]]
+    told = [(index, tell_operation(op, bool(shown.case.launch))) for index, op in steps[-MOST_STEPS_TOLD:]]
     width = min(max((len(text) for _, text in told), default=0), 52)
     for index, text in told:
         remark = clipped(shown.frames[index].remark, LONGEST_OPERATION) if index < len(shown.frames) else ""
@@ -88,6 +90,28 @@ def plural(count: int, noun: str) -> str:
 def printable(line: str) -> str:
     """Names come from case files, and must not steer a terminal."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in line)
+
+
+def tell_setting(case: Case) -> str:
+    return tell_launch(case.launch) if case.launch else tell_config(case.config)
+
+
+def tell_model(model: Model) -> str:
+    parts = ["full attention", model.window and f"a window of {model.window}"]
+    parts += [
+        model.mamba_chunk_size and f"Mamba chunks of {model.mamba_chunk_size}",
+        model.torch_native and "torch_native",
+    ]
+    return ", ".join(map(str, filter(None, parts)))
+
+
+def tell_launch(launch: Launch) -> str:
+    words = [
+        *(f"{name}={value}" for name, value in launch.variables.items()),
+        "sglang serve",
+        shlex.join(launch.arguments),
+    ]
+    return f"{tell_model(launch.model)}: {' '.join(words)}"
 
 
 def tell_config(config: Config) -> str:
@@ -116,7 +140,21 @@ def _prompt(prompt: ops.Prompt) -> str:
     return " ".join([prompt.request, _key(prompt.key), *(f"({note})" for note, holds in notes.items() if holds)])
 
 
-def tell_operation(op: ops.Op) -> str:
+def _request(op: ops.Generate) -> list[str | int | None]:
+    head = op.extends and f"{op.extends} and its answer{f' less {op.without_last}' * bool(op.without_last)} +"
+    notes = {
+        f"{op.max_new_tokens} new": True,
+        f"stop token after {op.stop_after}": op.stop_after,
+        "ignore_eos": op.ignore_eos,
+        f"priority {op.priority}": op.priority,
+        f"LoRA {op.lora!r}": op.lora,
+        f"session {op.session}": op.session,
+        "thinking": op.reasoning,
+    }
+    return [op.request, head, f"{_key(op.key)},", ", ".join(note for note, holds in notes.items() if holds)]
+
+
+def tell_operation(op: ops.Op, is_served: bool = False) -> str:
     words: list[str | int | None]
     match op:
         case ops.Admit():
@@ -127,6 +165,16 @@ def tell_operation(op: ops.Op) -> str:
             words = [" ".join(op.requests), show_tokens(op.tokens)]
         case ops.Finish():
             words = [op.request, f"after drafts {show_tokens(op.past_stop)}" if op.past_stop else None]
+        case ops.Generate():
+            words = _request(op)
+        case ops.Iterate():
+            words = [plural(op.times, "round"), op.held and "while no copy lands"]
+        case ops.Open():
+            words = [op.streaming and "streaming", f"session {op.session}"]
+        case ops.Pause():
+            words = ["and retract" if op.retract else "in place"]
+        case ops.Settle() | ops.Release() if is_served:
+            return "run     until every request has ended"
         case ops.Close():
             words = [f"session {op.session}"]
         case ops.Abort() | ops.Retract():
@@ -158,6 +206,8 @@ def tell_operation(op: ops.Op) -> str:
 
 _MEANING = {
     ops.Flush: "the cache",
+    ops.Attach: "the file backend",
+    ops.Detach: "storage",
     ops.Land: "the oldest copy",
     ops.Poll: "acks and storage queues",
     ops.Settle: "all transfers",

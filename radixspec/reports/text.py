@@ -38,7 +38,8 @@ def _scope(report: Report) -> Iterator[str]:
     for side, tree in report.trees.items():
         yield f"base: {tree}" if side == "base" else str(tree)
     cores = [f"rust ({report.rust_binary})" if core == "rust" and report.rust_binary else core for core in report.cores]
-    scope = [f"cores {' and '.join(cores)}", f"tiers {'+'.join(report.tiers)}", report.device]
+    scope = [f"cores {' and '.join(cores)}", f"tiers {'+'.join(report.tiers)}"]
+    scope += [f"drivers {'+'.join(report.drivers)}"] * bool(report.drivers and report.cases) + [report.device]
     if report.seed is not None:
         scope.append(f"seed {report.seed}")
     if report.shard.of > 1:

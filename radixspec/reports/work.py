@@ -7,9 +7,10 @@ from collections.abc import Iterator, Mapping
 from msgspec import Struct, structs
 
 from radixspec.differential.compare.outcome import Outcome
+from radixspec.differential.errors import REFUSED_LAUNCH
 from radixspec.differential.formats.case import Case
 from radixspec.differential.formats.config import Config
-from radixspec.differential.formats.operations import ENDING, Admit
+from radixspec.differential.formats.operations import ENDING, Admit, Generate
 
 ALL = "all"
 ENOUGH_CASES = 10  # among fewer, a known crash or two could look like a dead SGLang
@@ -65,11 +66,15 @@ class Work(Struct, kw_only=True):
             self.add(Work(cases=1, steps=outcome.steps, situations=outcome.situations, checks=checks))
 
     def cover(self, case: Case, outcome: Outcome) -> None:
-        admits = not outcome.skipped and any(isinstance(op, Admit) and op.prompts for op in case.ops)
+        admits = not outcome.skipped and any(
+            isinstance(op, Generate) or (isinstance(op, Admit) and op.prompts) for op in case.ops
+        )
         computes = admits and outcome.computed_tokens > 0
         own = Coverage(1, ran_whole(case, outcome), length_of(case), outcome.operations, admits, computes)
         # The report names a feature that an older SGLang lacks, so such a case counts only against the whole.
         groups = [ALL] if outcome.skipped else [ALL, *_groups(case.config)]
+        # A server that refuses nearly every launch has not been checked.
+        groups += [f"the {case.driver} driver"] * (not outcome.skipped or outcome.skipped.startswith(REFUSED_LAUNCH))
         self.add(Work(coverage=dict.fromkeys(groups, own)))
 
     def add(self, other: Work) -> None:

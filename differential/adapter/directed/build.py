@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -11,41 +10,20 @@ from sglang.srt.environ import envs
 from sglang.srt.mem_cache.cache_init_params import CacheInitParams
 from sglang.srt.mem_cache.kv_cache_builder import swa_gates_tree_prefix_match
 from sglang.srt.mem_cache.static_kv_storage import StaticPoolShape, kv_storage_of
-from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 from sglang.srt.mem_cache.unified_cache.unified_tree_core import UnifiedTreeCore
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
 from radixspec.differential.adapter import release
-from radixspec.differential.adapter.theirs import Allocator, Arguments, Cache, Kind, KvPool, Params, Rows, Storage
+from radixspec.differential.adapter.stack import TYPES, Stack
+from radixspec.differential.adapter.theirs import Allocator, Arguments, Cache, Rows, Storage
 from radixspec.differential.errors import CannotCheck
 from radixspec.differential.formats.config import Config
-from radixspec.models.state import FULL, MAMBA, SWA
+from radixspec.models.state import SWA
 
 from . import unified
 from .pools import layers_of, static_pools
 
-TYPES = {FULL: ComponentType.FULL, SWA: ComponentType.SWA, MAMBA: ComponentType.MAMBA}
-
 options_set: set[str] = set()
-
-
-@dataclass
-class Stack:
-    config: Config
-    device: str
-    rows: Rows
-    pool: KvPool
-    allocator: Allocator
-    cache: Cache
-    kinds: dict[str, Kind]  # by component: its ComponentType
-    sub_pools: dict[str, str]  # by window: SGLang's name for it
-    params: Params
-
-    def band(self, component: str) -> Allocator:
-        """The component's own allocator in a unified pool."""
-        if component in self.sub_pools:
-            return self.allocator.window_allocators[self.sub_pools[component]]
-        return self.allocator.mamba_allocator if component == MAMBA else self.allocator.full_attn_allocator
 
 
 def build(
@@ -89,7 +67,7 @@ def build(
             name: cache.window_slot_of(sub_pools[name]) if config.unified and name in sub_pools else TYPES[name]
             for name in config.settings().components
         }
-        stack = Stack(config, device, rows, pool, allocator, cache, kinds, sub_pools, params)
+        stack = Stack(config, device, rows, pool, allocator, cache, kinds, sub_pools, layers_of(config), params)
         if config.write_policy:
             with envs.SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR.override(str(storage)):
                 cache.init_hicache(server_args, params)

@@ -6,34 +6,40 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import torch
+from msgspec.structs import replace
 
 from radixspec.differential.adapter import release
 from radixspec.differential.adapter.exceptions import swallowed
 from radixspec.differential.adapter.hardware import kernels, standins
 from radixspec.differential.adapter.hardware.collectives import Baton, two_ranks
-from radixspec.differential.adapter.rank import Rank
+from radixspec.differential.adapter.rank import Rank, drain
 from radixspec.differential.adapter.theirs import Arguments
+from radixspec.differential.adapter.transfers import WORKERS
 from radixspec.differential.formats import operations as ops
 from radixspec.differential.formats.config import Config
-from radixspec.invariants.observation import Observation
+from radixspec.invariants.observation import Look, Observation
+from radixspec.invariants.traffic import Stalled
 
 from . import media
 from .build import build
 from .launch import configured
-from .transfers import WORKERS
+from .operations import Operator
 
 SETTLE_ROUNDS = 12  # a prefetch needs four, and may be retried twice
+LAST_OFFERS = 12  # SGLang refuses a load-back, or puts a staged prefetch off, a few times before it does without
 _WORKERS_WITH_COLLECTIVES = ("query", "sync")
 
 
 class Deployment:
     def __init__(self, config: Config, core: str, device: str, server_args: Arguments, folder: Path | None) -> None:
-        self.config = config
+        self.config, self.serving = config, config.serving()
         self.baton = Baton() if config.ranks > 1 else None
         self.ranks: list[Rank] = []
+        self.empty = partial(Deployment, config, core, device, server_args, folder and folder / "empty")
 
         def start(number: int) -> None:
             own = folder and folder / f"{core}-{number}"
@@ -41,6 +47,13 @@ class Deployment:
             self.ranks.append(release.driver(Rank)(stack, own))
 
         self._each(start)
+        self.operators = [Operator(rank) for rank in self.ranks]
+
+    def take(self, op: ops.Op, look: bool = True) -> Iterator[Look]:
+        for each in chain(self._last_offers() if isinstance(op, ops.Release) else (), [op]):
+            self.step(each)
+            if look:
+                yield Look(str(each.__struct_config__.tag), self.observe())
 
     def observe(self) -> list[Observation]:
         return [rank.observe() for rank in self.ranks]
@@ -55,16 +68,39 @@ class Deployment:
             case ops.Settle():
                 self._settle()
             case ops.Release() | ops.Flush():
-                self._each(lambda number: self.ranks[number].release_everything())
+                self._each(lambda number: self.operators[number].release_all())
                 self._settle()
                 if isinstance(op, ops.Flush) and not self.ranks[0].cache.transfers_in_flight():
-                    self._each(lambda number: self.ranks[number].reset())
+                    self._each(lambda number: self.operators[number].reset())
             case ops.Drain():
                 self._drain()
             case ops.Work():
                 self._work(op)
             case _:
                 self._apply(op)
+
+    def _last_offers(self) -> Iterator[ops.Op]:
+        """The request that was refused last, and still waits, gets the server to itself."""
+        operator, scheduler = self.operators[0], self.operators[0].scheduler
+        name = next((name for name in reversed(scheduler.refused) if name in scheduler.waiting), None)
+        if name is None or self.baton:
+            return
+        yield from (ops.Abort(other) for other in scheduler.live() if other != name)
+        yield from map(ops.Unlock, list(operator.bare_locks))
+        offer = ops.Admit((scheduler.prompts[name],), scheduler.refused[name])
+        for _ in range(LAST_OFFERS):
+            yield from (ops.Settle(), offer)
+            if name not in scheduler.waiting:
+                return
+        if self._is_served_from_an_empty_cache(offer, scheduler.tokens_of(name)):
+            operator.log.note(Stalled(name, offer.chunk))
+
+    def _is_served_from_an_empty_cache(self, offer: ops.Admit, tokens: tuple[int, ...]) -> bool:
+        prompt = replace(offer.prompts[0], key=replace(offer.prompts[0].key, tokens=tokens))
+        empty = self.empty()
+        for op in (ops.Arrive(prompt), ops.Settle(), ops.Admit((prompt,), offer.chunk)):
+            empty.step(op)
+        return prompt.request not in empty.operators[0].scheduler.waiting
 
     def _each(self, job: Callable[[int], None]) -> None:
         if self.baton:
@@ -74,7 +110,7 @@ class Deployment:
 
     def _apply(self, op: ops.Op, numbers: list[int] | None = None) -> None:
         chosen = self._chosen(op) if numbers is None else numbers
-        self._each(lambda number: self.ranks[number].apply(op) if number in chosen else None)
+        self._each(lambda number: self.operators[number].apply(op) if number in chosen else None)
 
     def _chosen(self, op: ops.Op) -> list[int]:
         only = getattr(op, "rank", None)
@@ -91,15 +127,7 @@ class Deployment:
         return bool(ready)
 
     def _drain(self) -> None:
-        # Under write_back, storage writes can hold the whole host, so the device may take several rounds.
-        for _ in range(len(self.ranks[0].last.nodes) + 1):
-            self._each(lambda number: self.ranks[number].drain_device())
-            if not self.config.write_policy:
-                return
-            self._settle()
-            self._each(lambda number: self.ranks[number].drain_host())
-            if not self.ranks[0].cache.full_evictable_size():
-                return
+        drain(self.ranks, self._each, self._settle)
 
     def _settle(self) -> None:
         tiers = [rank.transfers for rank in self.ranks if rank.transfers]

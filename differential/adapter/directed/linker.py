@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 
@@ -13,6 +13,7 @@ from sglang.srt.mem_cache.unified_cache.unified_cache_linker import LayerWiseLoa
 from radixspec.differential.adapter.record import memory
 from radixspec.differential.adapter.record.log import CallLog
 from radixspec.differential.adapter.record.memory import COMPONENTS_BY_POOL
+from radixspec.differential.adapter.stack import Stack
 from radixspec.differential.adapter.theirs import Transfer
 from radixspec.differential.formats.operations import Worker
 from radixspec.invariants import activities as on
@@ -20,7 +21,6 @@ from radixspec.invariants.activities import Content
 from radixspec.invariants.observation import Pool, StoredPage
 from radixspec.models.state import DEVICE, MAMBA
 
-from .build import Stack
 from .pools import LAYERS_PER_POOL, layers_of
 
 
@@ -205,8 +205,8 @@ class Store(UnifiedCacheLinker):  # type: ignore[misc]
         if result.set_running_or_notify_cancel():
             result.set_result(self.lookup("", transfers))
 
-    def poll(self) -> int:
-        self.cache.check_hicache_events()
+    def poll(self, check: Callable[[], None]) -> int:
+        check()
         return self.num_completed_offloads()
 
     def lose_page(self, index: int) -> bool:

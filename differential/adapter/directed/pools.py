@@ -21,12 +21,12 @@ from sglang.srt.mem_cache.memory_pool import (
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 
 from radixspec.differential.adapter import release
+from radixspec.differential.adapter.stack import Layers
 from radixspec.differential.adapter.theirs import Allocator, KvPool, Rows
 from radixspec.differential.formats.config import RING_COMPRESSION, Config
 from radixspec.models.state import FULL, MAMBA, SWA
 
 LAYERS_PER_POOL = 2
-Layers = dict[str, list[int]]  # by component: its layers of the model
 
 
 class Pools(NamedTuple):

@@ -11,24 +11,26 @@ from sglang.srt.environ import envs
 from sglang.srt.managers.req import Req
 from sglang.srt.managers.req_types import FINISH_LENGTH
 from sglang.srt.managers.schedule_batch import ScheduleBatch, retract_decode
+from sglang.srt.managers.scheduler import Scheduler as ServerScheduler
 from sglang.srt.managers.scheduler_components.prefill_admission import AddReqResult, PrefillAdder
 from sglang.srt.managers.scheduler_components.request_retirer import RequestRetirer
-from sglang.srt.mem_cache.common import checkpoint_kv_cache, storage_prefetch_end
+from sglang.srt.mem_cache.common import checkpoint_kv_cache
 from sglang.srt.mem_cache.kv.advance import TrackingAdvance
 from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 from radixspec.differential.adapter import release
 from radixspec.differential.adapter.record.log import CallLog
-from radixspec.differential.adapter.record.snapshot import device_allocators
-from radixspec.differential.adapter.theirs import Adder, Batch, Params, Result
+from radixspec.differential.adapter.record.snapshot import free_tokens, states_within_reach
+from radixspec.differential.adapter.record.waiting import Waiting
+from radixspec.differential.adapter.stack import Stack
+from radixspec.differential.adapter.theirs import Adder, Batch, Params
 from radixspec.differential.formats.operations import VOCABULARY, Prompt
 from radixspec.invariants import activities as on
 from radixspec.models import events
-from radixspec.models.state import MAMBA, ROOT
+from radixspec.models.state import ROOT
 
 from . import media
-from .build import Stack
 from .forward import Model
 
 NEVER = 1 << 30
@@ -38,6 +40,19 @@ def _ignore(*args: Params) -> None:
     pass
 
 
+class _Unstarted(ServerScheduler):  # type: ignore[misc]
+    """SGLang's scheduler, for those of its methods that need only the cache. Every other feature is off."""
+
+    def __init__(self, stack: Stack) -> None:
+        self.tree_cache, self.req_to_token_pool = stack.cache, stack.rows
+        self.token_to_kv_pool_allocator = stack.allocator
+        self.enable_hicache_storage = stack.config.storage
+        self.enable_unified_cache_external_linker = bool(stack.config.linker)
+
+    def __getattr__(self, name: str) -> None:
+        return None
+
+
 class Scheduler:
     def __init__(self, stack: Stack, model: Model, log: CallLog) -> None:
         self.stack, self.cache, self.model, self.log = stack, stack.cache, model, log
@@ -45,6 +60,8 @@ class Scheduler:
         self.waiting: dict[str, Req] = {}
         self.running: dict[str, Req] = {}
         self.chunked: Req = None
+        self.refused: dict[str, int | None] = {}  # by request: the chunk size at its latest refusal
+        self.lookups, self.theirs = Waiting(stack, log), _Unstarted(stack)
         self.model_config = SimpleNamespace(
             vocab_size=VOCABULARY,
             token_id_vocab_size=VOCABULARY,
@@ -61,12 +78,11 @@ class Scheduler:
             stream_output=_ignore,
         )
 
-    @property
-    def _retries(self) -> Result:
-        return self.cache.storage_prefetch_retries
-
     def live(self) -> dict[str, Req]:
         return self.waiting | self.running | ({self.chunked.rid: self.chunked} if self.chunked else {})
+
+    def tokens_of(self, name: str) -> tuple[int, ...]:
+        return (*self.prompts[name].key.tokens, *self.live()[name].output_ids)
 
     def enqueue(self, prompt: Prompt) -> None:
         if prompt.request in self.prompts or not prompt.key.tokens:
@@ -83,13 +99,14 @@ class Scheduler:
             request.session_id = prompt.session
             request.session_generation = self.cache.ensure_session_generation(prompt.session)
             self.log.note(events.JoinSession(request.rid, prompt.session))
+        self.lookups.watch(request)
         self.log.note(on.Enqueue(request.rid, key.namespace, key.tokens, prompt.priority))
         self._wait(request)
 
     def pass_over(self, name: str) -> None:
         """Look a request up without admitting it. It may keep a Mamba slot and a state to copy."""
         if name in self.waiting and self._states_suffice([self.waiting[name]]):
-            self._look_up(self.waiting[name], cow_mamba=None)
+            self.waiting[name].init_next_round_input(self.cache)
 
     def prefill(self, prompts: Sequence[Prompt], chunk: int | None) -> None:
         for prompt in prompts:
@@ -108,14 +125,14 @@ class Scheduler:
         )  # fmt: skip
         if self.chunked:
             self.chunked.init_next_round_input()
-            self.log.note(on.NextChunk(self.chunked.rid, self._room_for_a_chunk(adder)))
+            self.log.note(on.NextChunk(self.chunked.rid, release.room_for_a_chunk(adder)))
             self.chunked = adder.add_chunked_req(self.chunked)
-        self._admit(adder, [self.waiting[name] for name in names])
+        self._admit(adder, [self.waiting[name] for name in names], chunk)
         self.chunked = adder.new_chunked_req or self.chunked
         if adder.can_run_list:
             self._run_prefill(adder.can_run_list)
 
-    def _admit(self, adder: Adder, candidates: list[Req]) -> None:
+    def _admit(self, adder: Adder, candidates: list[Req], chunk: int | None) -> None:
         cache, free_rows = self.cache, self.stack.rows.available_size()
         for request in candidates:
             if not free_rows or adder.budget_state() != AddReqResult.CONTINUE:
@@ -123,11 +140,7 @@ class Scheduler:
             if not self._states_suffice([*adder.can_run_list, request]):
                 return
             if cache.enable_storage or self.stack.config.linker:
-                with self.log.span(on.PrefetchProgress(request.rid)) as progress:
-                    progress.was_fetching = request.cache_request_handle in cache.ongoing_prefetch
-                    progress.done = cache.check_prefetch_progress(request.cache_request_handle)
-                    progress.is_fetching = request.cache_request_handle in cache.ongoing_prefetch
-                if not progress.done:
+                if not cache.check_prefetch_progress(request.cache_request_handle):
                     continue
                 cache.pop_prefetch_loaded_span(request.cache_request_handle)
             self._look_up_to_admit(request, adder)
@@ -141,19 +154,22 @@ class Scheduler:
             if admission.admitted:
                 free_rows -= 1
                 del self.waiting[request.rid]
-                self._retries.cancel(request.rid)
+                self._cancel_retries(request)
                 continue
-            request.kv.mamba_cow_src_index, request.kv.mamba_needs_clear = None, False
-            if request.kv.holds_mamba:
-                cache.kv_storage().release_state_slot(request)
+            self.refused.pop(request.rid, None)
+            self.refused[request.rid] = chunk
+            self._drop_match(request)
             if staged:
                 return
 
-    def _room_for_a_chunk(self, adder: Adder) -> int | None:
-        return int(adder.memory_budget.available_chunk_tokens(NEVER) or 0)
+    def _cancel_retries(self, request: Req) -> None:
+        self.cache.storage_prefetch_retries.cancel(request.rid)
+
+    def _drop_match(self, request: Req) -> None:
+        self.theirs._drop_unadmitted_match(request)
 
     def _look_up_to_admit(self, request: Req, adder: Adder) -> None:
-        self._look_up(request, defer_cow_slot=adder.memory_budget.has_state_slots)
+        request.init_next_round_input(self.cache, defer_cow_slot=adder.memory_budget.has_state_slots)
 
     def _stage(self, request: Req) -> bool:
         return bool(self.cache.buffer_pipeline.prepare_staged_prefetch(request))
@@ -195,9 +211,7 @@ class Scheduler:
         batch = self._decode_batch(requests)
         with self.log.span(on.DecodeRoom([request.rid for request in requests])) as room:
             room.fits = bool(batch.check_decode_mem())
-            room.free = {
-                name: it.available_size() for name, it in device_allocators(self.stack).items() if name != MAMBA
-            }
+            room.free = free_tokens(self.stack)
         if not room.fits:
             retracted, _, aborted = retract_decode(batch=batch, request_retirer=self.retirer)
             for request in aborted:
@@ -256,9 +270,9 @@ class Scheduler:
             self._requeue(self.running[name])
 
     def retry_prefetches(self) -> None:
-        for request, hit_end in self._retries.pop_ready(list(self.waiting.values()), interval=2, max_attempts=2):
-            request.storage_prefetch_retry_attempts += 1
-            self._prefetch(request, hit_end)
+        if self.stack.config.storage:
+            self.theirs.waiting_queue = list(self.waiting.values())
+            self.theirs._process_storage_prefetch_retries()
 
     def _requeue(self, request: Req) -> None:
         self.log.note(on.Retract(request.rid))
@@ -267,40 +281,11 @@ class Scheduler:
     def _wait(self, request: Req) -> None:
         self.waiting[request.rid] = request
         if self.stack.config.storage:
-            self._prefetch(request)
+            self.theirs._prefetch_kvcache(request)
         elif self.stack.config.linker in ("prefetch", "async_prefetch"):
             was_fetching = request.cache_request_handle in self.cache.linker.prefetches
             with self.log.span(on.LinkedPrefetch(request.rid, was_fetching)):
-                self.cache.linker.prefetch(request)
-
-    def _prefetch(self, request: Req, hit_end: int | None = None) -> None:
-        cache, tokens = self.cache, (request.origin_input_ids + request.output_ids)
-        self._look_up(request, cow_mamba=False)
-        anchor, matched = request.last_host_node, request.prefix_len + request.host_hit_length
-        if not (cache.is_root(anchor) or cache.is_backuped(anchor) or self.stack.config.buffer_only):
-            return
-        prefetch = on.Prefetch(request.rid, matched, hit_end, cache.cache_controller.prefetch_rate_limited())
-        if self.stack.config.prefix_keys:
-            ends = [node.path_end for node in cache.tree_core.collect_path_info([anchor])[0]]
-            prefetch.anchor_start = max((end for end in ends if end < max(ends)), default=0)
-        with self.log.span(prefetch):
-            release.adapted(cache.prefetch_from_storage)(
-                request.cache_request_handle,
-                anchor,
-                tokens[matched : storage_prefetch_end(cache, request, len(tokens) - 1)],
-                cache.get_last_hash_value(anchor),
-                cache.get_prefix_hash_values(anchor) if cache.hicache_storage_pass_prefix_keys else None,
-                matched_prefix_tokens=tokens[:matched],
-                extra_key=request.extra_key,
-                cache_salt=request.cache_salt,
-                storage_hit_end=hit_end,
-                **({"media_identity": request.media_prefix_identity} if self.stack.config.media else {}),
-            )
-
-    def _look_up(self, request: Req, **options: Params) -> None:
-        with self.log.span(on.Lookup(request.rid)) as lookup:
-            request.init_next_round_input(self.cache, **options)
-            lookup.on_device, lookup.host_hit = request.prefix_len, request.host_hit_length
+                self.theirs._prefetch_kvcache(request)
 
     def _checkpoint(self, request: Req, finished: bool) -> None:
         stop = request.finished_len and len(request.origin_input_ids) + request.finished_len
@@ -310,22 +295,17 @@ class Scheduler:
                 self.retirer.release(self.running.pop(request.rid), checkpoint=True)
             else:
                 checkpoint_kv_cache(request, self.cache)
-            checkpoint.states_left = self._states_within_reach() if self.stack.config.mamba else None
+            checkpoint.states_left = states_within_reach(self.stack)
         if finished and request.session_id:
             keys = (insert.key for insert in checkpoint.within(events.Insert))
             self.log.note(events.MemberFinished(request.rid, max(keys, key=lambda key: len(key.units), default=ROOT)))
-
-    def _states_within_reach(self) -> int:
-        slots = self.stack.allocator.state_slots
-        free = slots.schedulable_available_size() if self.stack.config.unified else slots.available_size()
-        return int(free + self.cache.mamba_evictable_size())
 
     def _states_suffice(self, batch: list[Req]) -> bool:
         """A server caps its running requests by the Mamba pool. The last request's match may pin one more state."""
         if not self.stack.config.mamba:
             return True
         needed = sum(self.stack.allocator.state.pending_request_slots(self.stack.rows, request) for request in batch)
-        return bool(self._states_within_reach() > needed)
+        return bool(states_within_reach(self.stack) > needed)
 
     def _batch(self, requests: list[Req]) -> Batch:
         stack = self.stack

@@ -11,7 +11,7 @@ from radixspec.differential.formats.config import Config
 from radixspec.models.state import FULL, MAMBA
 
 if TYPE_CHECKING:
-    from .build import Stack
+    from radixspec.differential.adapter.stack import Stack
 
 ALIGNMENT = 16  # bytes; SGLang's 4096 would round a tiny arena down to nothing
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from random import Random
 from types import SimpleNamespace
@@ -16,8 +16,10 @@ from sglang.srt.mem_cache.pool_host import base, common, mamba, mha, mla
 from sglang.srt.mem_cache.unified_cache.unified_tree_core import UnifiedTreeNode
 
 from radixspec.differential.adapter.theirs import Arguments, Params, Tensor
+from radixspec.models.state import DEVICE, HOST
 
-from . import streams
+from . import accesses, streams
+from .accesses import Touch
 
 Replacement = tuple[object, str, object]  # an owner, the name of its attribute, and what stands in
 
@@ -33,6 +35,15 @@ def _rows(indices: torch.Tensor, page_size: int) -> torch.Tensor:
     return (indices[::page_size, None] + torch.arange(page_size)).flatten()
 
 
+def _copy(
+    to_host: bool, device: list[Tensor], rows: Tensor, host: list[Hashable], host_rows: Tensor, work: Callable[[], None]
+) -> None:
+    on_device, on_host = rows.tolist(), host_rows.tolist()
+    touches = [Touch(buffer.data_ptr(), DEVICE, on_device, not to_host) for buffer in device]
+    touches += [Touch(buffer, HOST, on_host, to_host) for buffer in host]
+    accesses.launch("a copy to the host" if to_host else "a load-back", touches, work)
+
+
 def _all_layers_to_host(
     src_ptrs: list[Tensor], dst_ptrs: list[Tensor], src_indices: Tensor, dst_indices: Tensor, page_size: int
 ) -> None:
@@ -44,7 +55,8 @@ def _all_layers_to_host(
             target = dst_ptrs[index // layers][:, index % layers]
             target[pages] = source[rows].view(target.dtype).reshape(len(pages), *target.shape[1:])
 
-    streams.current_stream().submit(copy)
+    host: list[Hashable] = [(buffer.data_ptr(), layer) for buffer in dst_ptrs for layer in range(layers)]
+    _copy(True, src_ptrs, rows, host, dst_indices, copy)
 
 
 def _layer_to_device(
@@ -61,7 +73,7 @@ def _layer_to_device(
         for source, target in zip(src_ptrs, dst_ptrs, strict=True):
             target[rows] = source[pages, layer_id].view(target.dtype).reshape(len(rows), *target.shape[1:])
 
-    streams.current_stream().submit(copy)
+    _copy(False, dst_ptrs, rows, [(buffer.data_ptr(), layer_id) for buffer in src_ptrs], src_indices, copy)
 
 
 def _layer_to_layer(
@@ -73,7 +85,9 @@ def _layer_to_layer(
         for source, target in zip(src_layers, dst_layers, strict=True):
             target[target_rows] = source[source_rows]
 
-    streams.current_stream().submit(copy)
+    touches = [Touch(buffer.data_ptr(), "source", source_rows.tolist(), False) for buffer in src_layers]
+    touches += [Touch(buffer.data_ptr(), "target", target_rows.tolist(), True) for buffer in dst_layers]
+    accesses.launch("a copy between tiers", touches, copy)
 
 
 KERNEL_MODULES = (mha, mla, mamba, memory_pool_host)
@@ -91,12 +105,14 @@ def installed(device: str, ring: bool, timing: list[Replacement]) -> Iterator[No
     if ring:
         replacements.append((unified_kv_gate, "is_unified_kv_triton", lambda: True))
     if device == "cpu":
-        replacements += [(torch.cpu, name, getattr(streams, name)) for name in ("Stream", "Event", "stream")]
+        replacements += [(torch.cpu, name, getattr(streams, name)) for name in ("Stream", "Event", "StreamContext")]
         replacements += [
+            (torch.cpu, "stream", streams.StreamContext),
             (torch.cpu, "current_stream", streams.current_stream),
             (torch.Tensor, "pin_memory", lambda self: self),
             (common, "_cuda_host_register", lambda *args, **kwargs: None),
         ]
+    accesses.forget()
     with ExitStack() as undo:
         for owner, name, replacement in replacements:
             undo.callback(setattr, owner, name, getattr(owner, name))

@@ -1,62 +1,88 @@
-"""CPU stand-ins for CUDA streams and events: a copy runs only when awaited, or when the case lands it."""
+"""CPU stand-ins for CUDA streams and events. A copy runs only when awaited, or when the case lands it.
+
+Each stream also knows what its waits put before its next work, so that a race shows whichever side ran first.
+"""
 
 from __future__ import annotations
 
+import threading
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 
 class Stream:
-    def __init__(self, eager: bool = False) -> None:
+    def __init__(self, eager: bool = False, priority: int = 0) -> None:
         self.eager = eager
         self.queue: deque[Callable[[], None]] = deque()
         self.submitted = 0
         self.completed = 0
+        self.awaited = 0  # how much of its work the CPU knows to be done
+        self.follows: dict[Stream, int] = {}  # how much of each other stream's work comes before its next
 
     def submit(self, work: Callable[[], None]) -> None:
         self.queue.append(work)
         self.submitted += 1
         if self.eager:
-            self.synchronize()
+            self.run_until(self.submitted)
 
     def run_until(self, position: int) -> None:
         while self.completed < position:
             self.completed += 1
             self.queue.popleft()()
 
+    def comes_after(self, other: Stream, position: int) -> bool:
+        return other is self or position <= max(other.awaited, self.follows.get(other, 0))
+
+    def record_event(self) -> Event:
+        event = Event()
+        event.record(self)
+        return event
+
     def synchronize(self) -> None:
-        self.run_until(self.submitted)
+        self.record_event().synchronize()
 
     def wait_event(self, event: Event) -> None:
         # The wait is for the record made so far, even if the event is recorded again later.
-        self._follow(event.stream, event.position)
-
-    def wait_stream(self, stream: Stream) -> None:
-        self._follow(stream, stream.submitted)
-
-    def _follow(self, stream: Stream, position: int) -> None:
+        stream, position = event.stream, event.position
+        for other, done in event.follows.items():
+            self.follows[other] = max(self.follows.get(other, 0), done)
         if stream is not self and stream.completed < position:
             self.submit(lambda: stream.run_until(position))
 
+    def wait_stream(self, stream: Stream) -> None:
+        self.wait_event(stream.record_event())
+
 
 COMPUTE = Stream(eager=True)
-_entered = [COMPUTE]
+
+
+class _Entered(threading.local):
+    def __init__(self) -> None:
+        self.streams = [COMPUTE]
+
+
+_entered = _Entered()
 
 
 class Event:
     def __init__(self, enable_timing: bool = False) -> None:
         self.stream, self.position = COMPUTE, 0
+        self.follows: dict[Stream, int] = {}
 
     def record(self, stream: Stream | None = None) -> None:
         self.stream = stream or current_stream()
         self.position = self.stream.submitted
+        self.follows = self.stream.follows | {self.stream: self.position}
 
     def query(self) -> bool:
-        return self.stream.completed >= self.position
+        if is_done := has_landed(self):
+            self.synchronize()
+        return is_done
 
     def synchronize(self) -> None:
-        self.stream.run_until(self.position)
+        land(self)
+        for stream, position in self.follows.items():
+            stream.awaited = max(stream.awaited, position)
 
     def wait(self, stream: Stream | None = None) -> None:
         (stream or current_stream()).wait_event(self)
@@ -65,14 +91,30 @@ class Event:
         return 0.0
 
 
+def land(event: Event) -> None:
+    """Time passes. Unlike a wait, that tells SGLang nothing, and so orders nothing."""
+    if isinstance(event, Event):
+        event.stream.run_until(event.position)
+    else:
+        event.synchronize()  # a real one
+
+
+def has_landed(event: Event) -> bool:
+    return event.stream.completed >= event.position if isinstance(event, Event) else event.query()
+
+
 def current_stream(device: object = None) -> Stream:
-    return _entered[-1]
+    return _entered.streams[-1]
 
 
-@contextmanager
-def stream(entered: Stream) -> Iterator[None]:
-    _entered.append(entered)
-    try:
-        yield
-    finally:
-        _entered.pop()
+class StreamContext:
+    """A class, since a scheduler enters the same one again and again."""
+
+    def __init__(self, stream: Stream | None) -> None:
+        self.stream = stream
+
+    def __enter__(self) -> None:
+        _entered.streams.append(self.stream or current_stream())
+
+    def __exit__(self, *_: object) -> None:
+        _entered.streams.pop()

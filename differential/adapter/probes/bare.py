@@ -10,10 +10,11 @@ from sglang.srt.mem_cache.base_prefix_cache import InsertParams, MatchPrefixPara
 from sglang.srt.mem_cache.hicache_storage import PoolTransfer
 from sglang.srt.mem_cache.radix_cache import RadixKey
 
-from radixspec.differential.adapter.directed.build import TYPES, Stack, build
+from radixspec.differential.adapter.directed.build import build
 from radixspec.differential.adapter.directed.launch import configured
 from radixspec.differential.adapter.record.memory import HOST_POOL_NAMES
 from radixspec.differential.adapter.record.names import radix_key
+from radixspec.differential.adapter.stack import TYPES, Stack
 from radixspec.differential.adapter.theirs import Action, Core
 from radixspec.differential.formats.config import RING_COMPRESSION, Config
 from radixspec.models.state import MAMBA, SWA

@@ -8,7 +8,7 @@ import torch
 from sglang.srt.mem_cache.base_prefix_cache import InsertParams
 from sglang.srt.mem_cache.unified_cache import cache_action
 
-from radixspec.differential.adapter.directed.build import TYPES
+from radixspec.differential.adapter.stack import TYPES
 from radixspec.differential.adapter.theirs import Action, Core
 from radixspec.invariants.proofs.evidence import Inputs
 from radixspec.invariants.proofs.spans import holds

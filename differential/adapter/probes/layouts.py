@@ -13,8 +13,8 @@ from sglang.srt.mem_cache import kv_cache_builder
 from sglang.srt.mem_cache.hicache_storage import PoolName
 from sglang.srt.runtime_context import get_context, get_parallel
 
-from radixspec.differential.adapter.directed.build import TYPES
 from radixspec.differential.adapter.directed.pools import Pools
+from radixspec.differential.adapter.stack import TYPES
 from radixspec.invariants.proofs.evidence import Inputs
 from radixspec.invariants.proofs.symbols import Value
 from radixspec.models.launch.layouts import Layout

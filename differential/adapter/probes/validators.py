@@ -8,7 +8,7 @@ from msgspec import structs
 from sglang.srt.mem_cache.unified_cache.components.base import TreeComponent
 from sglang.srt.mem_cache.unified_cache.unified_tree_core import UnifiedTreeNode
 
-from radixspec.differential.adapter.directed.build import TYPES, Stack
+from radixspec.differential.adapter.stack import TYPES, Stack
 from radixspec.invariants.proofs.symbols import Outputs, Value, is_symbolic
 from radixspec.models.state import FULL, MAMBA, SWA
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from types import ModuleType
 
 import numpy
 import torch
 from sglang.srt.mem_cache.hicache_storage import PoolName
 
-from radixspec.differential.adapter.directed.build import Stack
-from radixspec.differential.adapter.directed.pools import layers_of
+from radixspec.differential.adapter.stack import Stack
 from radixspec.differential.adapter.theirs import Tensor
 from radixspec.differential.formats.config import RING_COMPRESSION
 from radixspec.invariants.activities import Content
@@ -32,6 +32,10 @@ class Lanes:
     buffers: list[Array]  # aliases of SGLang's, as 64-bit words: [pages, rows in a page, words]
     tags: Array  # [lanes, 1, words], so that a row in the wrong lane or shifted within it is wrong
     grain: int
+
+    @cached_property
+    def addresses(self) -> list[int]:
+        return [torch.as_tensor(buffer).data_ptr() for buffer in self.buffers]
 
     def _array(self, values: Sequence[int]) -> Array:
         arrays = _library(self.tags)
@@ -115,7 +119,7 @@ def lanes_of(stack: Stack) -> dict[Pool, Lanes]:
     config = stack.config
     words = config.heads * config.head_bytes // 8
     lanes: dict[Pool, Lanes] = {}
-    for offset, (component, layers) in enumerate(layers_of(config).items()):
+    for offset, (component, layers) in enumerate(stack.layers.items()):
         parts = _part_names(stack, component)
         names = tuple(f"layer {layer} {part}" for part in parts for layer in layers)
         lane_numbers = torch.arange(len(names))[:, None, None] + 8 * offset

@@ -9,7 +9,7 @@ from functools import partial
 
 import torch
 
-from radixspec.differential.adapter.directed.build import Stack
+from radixspec.differential.adapter.stack import Stack
 from radixspec.differential.adapter.theirs import Operation, Params, Result, Tensor
 from radixspec.invariants import activities as on
 from radixspec.invariants.observation import Pool

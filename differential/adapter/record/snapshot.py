@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Callable
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from sglang.srt.disaggregation import kv_events
@@ -16,9 +17,9 @@ from sglang.srt.mem_cache.unified_cache.unified_tree_core import UnifiedTreeCore
 
 from radixspec.differential.adapter import release
 from radixspec.differential.adapter.directed import unified
-from radixspec.differential.adapter.directed.build import Stack
 from radixspec.differential.adapter.recorder import slots_of
-from radixspec.differential.adapter.theirs import Allocator, Core, Kind, Receipt, Req
+from radixspec.differential.adapter.stack import Stack
+from radixspec.differential.adapter.theirs import Allocator, Core, Kind, Receipt, RequestKv
 from radixspec.differential.errors import CannotCheck
 from radixspec.invariants.observation import KvEvent, LockView, NodeView, Pool, PoolView, RequestView
 from radixspec.models.state import DEVICE, FULL, HOST, MAMBA, SWA, Prefix, Slots
@@ -129,12 +130,18 @@ def read_tallies(stack: Stack) -> dict[str, object]:
     }
 
 
-def read_request(stack: Stack, request: Req) -> RequestView:
-    kv = request.kv
+class Holder(NamedTuple):
+    """A request, or a streaming session between its turns."""
+
+    kv: RequestKv
+    lock: Receipt
+
+
+def read_request(stack: Stack, kv: RequestKv) -> RequestView:
     row = stack.rows.req_to_token[kv.req_pool_idx, : kv.kv_allocated_len] if kv.holds_kv else None
     states: tuple[int, ...] = (int(kv.mamba_pool_idx),) if kv.holds_mamba else ()
     states += tuple(slot for slot in slots_of(kv.mamba_ping_pong_track_buffer) if slot >= 0)
-    floors = {SWA: release.window_floor(request)}
+    floors = {SWA: release.window_floor(kv)}
     if stack.config.unified:
         floors = {window: int(kv.get_evicted_seqlen(sub_pool)) for window, sub_pool in stack.sub_pools.items()}
     return RequestView(slots_of(row), kv.cache_protected_len if kv.holds_kv else 0, floors, states)
@@ -185,6 +192,18 @@ def device_allocators(stack: Stack) -> dict[str, Allocator]:
     return allocators
 
 
+def free_tokens(stack: Stack) -> dict[str, int]:
+    return {name: it.available_size() for name, it in device_allocators(stack).items() if name != MAMBA}
+
+
+def states_within_reach(stack: Stack) -> int | None:
+    if not stack.config.mamba:
+        return None
+    slots = stack.allocator.state_slots
+    free = slots.schedulable_available_size() if stack.config.unified else slots.available_size()
+    return int(free + stack.cache.mamba_evictable_size())
+
+
 def free_pages(stack: Stack, pool: Pool) -> tuple[int, range, list[int], int]:
     """The pool's page size, its pages, those on its free list, and the room that it reports."""
     config, (tier, component) = stack.config, pool
@@ -224,7 +243,7 @@ def read_pools(stack: Stack, lanes: dict[Pool, memory.Lanes], arriving: dict[Poo
 def take_events(stack: Stack) -> list[KvEvent]:
     """One entry per page, since the cores batch them differently."""
     pages = []
-    for event in stack.cache.take_events():
+    for event in type(stack.cache).take_events(stack.cache):
         if isinstance(event, kv_events.AllBlocksCleared):
             pages.append(KvEvent("cleared"))
             continue

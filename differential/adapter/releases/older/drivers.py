@@ -8,8 +8,8 @@ from unittest.mock import patch
 from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
-from radixspec.differential.adapter import rank, recorder
-from radixspec.differential.adapter.directed import scheduler, transfers
+from radixspec.differential.adapter import rank, recorder, transfers
+from radixspec.differential.adapter.directed import scheduler
 from radixspec.differential.adapter.record import snapshot
 from radixspec.differential.adapter.record.names import Names
 from radixspec.differential.adapter.theirs import (
@@ -32,7 +32,6 @@ _NO_PENALTIES = SimpleNamespace(
     penalizer_orchestrator=SimpleNamespace(is_required=False), filter_batch=lambda *indices: None
 )
 _NO_CHUNK_LIMIT = 1 << 24
-_NO_RETRIES = SimpleNamespace(cancel=lambda name: None, pop_ready=lambda *waiting, **limits: [])
 
 
 class ListedNames(Names):
@@ -87,11 +86,8 @@ class OlderScheduler(scheduler.Scheduler):
     def _run_past_stop(self, request: Req, drafts: Sequence[int]) -> None:
         """What these releases publish past a stop token is not known to the request history."""
 
-    def _room_for_a_chunk(self, adder: Adder) -> None:
-        return None
-
     def _look_up_to_admit(self, request: Req, adder: Adder) -> None:
-        self._look_up(request)
+        request.init_next_round_input(self.cache)
 
     def _stage(self, request: Req) -> bool:
         if not hasattr(self.cache, "plan_staged_splice"):
@@ -107,9 +103,22 @@ class OlderScheduler(scheduler.Scheduler):
         super()._run_prefill(requests)
 
     @property
-    def _retries(self) -> Result:
-        has_retries = "storage_hit_end" in parameters_of(type(self.cache).prefetch_from_storage)
-        return super()._retries if has_retries else _NO_RETRIES
+    def _has_retries(self) -> bool:
+        return "storage_hit_end" in parameters_of(type(self.cache).prefetch_from_storage)
+
+    def retry_prefetches(self) -> None:
+        if self._has_retries:
+            super().retry_prefetches()
+
+    def _cancel_retries(self, request: Req) -> None:
+        if self._has_retries:
+            super()._cancel_retries(request)
+
+    def _drop_match(self, request: Req) -> None:
+        """Their schedulers do this in the middle of admission, where it cannot be called."""
+        request.kv.mamba_cow_src_index, request.kv.mamba_needs_clear = None, False
+        if request.kv.holds_mamba:
+            self.cache.kv_storage().release_state_slot(request)
 
     def _batch(self, requests: list[Req]) -> Batch:
         pools = self.stack.rows, self.stack.allocator, self.cache

@@ -60,10 +60,6 @@ def _checkpoint(request: Req, cache: Cache) -> None:
     common.maybe_cache_unfinished_req(request, cache, chunked=len(request.get_fill_ids()) < request.seqlen_at_prefill)
 
 
-def _prefetch_end(cache: Cache, request: Req, end: int) -> int:
-    return int(request._compute_max_prefix_len(end + 1))
-
-
 def _unused(*arguments: Params, **options: Params) -> Result:
     return SimpleNamespace(bind_window_retention=_unused, tree_slots=_unused)
 
@@ -75,7 +71,7 @@ def lend_modules() -> None:
     lend_module("managers.scheduler_components.prefill_admission", **admission)
     lend_module("managers.scheduler_components.request_retirer", RequestRetirer=Retirer)
     lend_module("managers.schedule_batch", retract_decode=lambda batch, request_retirer: batch.retract_decode())
-    lend_module("mem_cache.common", checkpoint_kv_cache=_checkpoint, storage_prefetch_end=_prefetch_end)
+    lend_module("mem_cache.common", checkpoint_kv_cache=_checkpoint)
     lend_module("mem_cache.kv")
     lend_module("mem_cache.kv.advance", TrackingAdvance=SimpleNamespace)
     lend_module("mem_cache.kv.decl", STATE_PART="state")

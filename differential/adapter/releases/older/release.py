@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from types import SimpleNamespace
@@ -24,14 +24,18 @@ from sglang.srt.runtime_context import override_platform, publish
 from sglang.srt.server_args import ServerArgs
 from sglang.srt.utils import poll_timer
 
-from radixspec.differential.adapter.hardware import standins
+from radixspec.differential.adapter.hardware import machine, standins
 from radixspec.differential.adapter.hardware.standins import Replacement
 from radixspec.differential.adapter.releases.newest import Driver, Release
 from radixspec.differential.adapter.theirs import (
+    Adder,
+    Cache,
+    Message,
     Params,
     Receipt,
-    Req,
+    RequestKv,
     Result,
+    Server,
     Tensor,
 )
 from radixspec.differential.errors import NotOffered
@@ -41,13 +45,14 @@ from radixspec.models.state import FULL, MAMBA, SWA
 from .lending import accepted, parameters_of
 
 if TYPE_CHECKING:
-    from radixspec.differential.adapter.directed.build import Stack
+    from radixspec.differential.adapter.stack import Stack
 
 
 class OlderRelease(Release):
     follows_spec = False
     matches_read_only = hasattr(UnifiedTreeCore, "match_full_device_prefix")
     shows_staging_locks = False
+    can_be_served = hasattr(unified_radix_cache.UnifiedRadixCache, "claim_kv_row")
 
     def require(self, config: Config) -> None:
         if config.sessions or config.host_only_states or config.prefix_keys or config.media:
@@ -85,7 +90,7 @@ class OlderRelease(Release):
         clock = SimpleNamespace(**vars(time) | dict.fromkeys(("monotonic", "perf_counter"), lambda: standins.Clock.now))
         timed = (cache_controller, hybrid_cache_controller, unified_radix_cache, poll_timer)
         threads = SimpleNamespace(**vars(threading) | {"Thread": _UnstartedThread})
-        unpinned = [] if torch.cuda.is_available() else [(torch, "tensor", partial(_unpinned, torch.tensor))]
+        unpinned = [] if torch.cuda.is_available() else [(torch, "tensor", partial(machine.unpinned, torch.tensor))]
         return [
             (cache_controller, "threading", threads),
             *((module, "time", clock) for module in timed),
@@ -93,8 +98,26 @@ class OlderRelease(Release):
             *_groups(),
         ]
 
-    def window_floor(self, request: Req) -> int:
-        return int(request.kv.get_evicted_seqlen(ComponentType.SWA))
+    def require_sessions(self) -> None:
+        raise NotOffered("sessions in their present form")
+
+    def ready_states(self, server: Server) -> None:
+        allocator = server.token_to_kv_pool_allocator
+        allocator.state = server.req_to_token_pool.state
+        allocator.state.bind_routes(allocator.get_kvcache().layer_router)
+
+    def session_slots(self, cache: Cache) -> dict[str, Result]:
+        return {}
+
+    def output_row(self, message: Message, index: int) -> tuple[Sequence[int], int | None, dict[str, object] | None]:
+        tiers = message.cached_tokens_details
+        return message.output_ids[index], message.cached_tokens[index], tiers[index] if tiers else None
+
+    def room_for_a_chunk(self, adder: Adder) -> None:
+        return None
+
+    def window_floor(self, kv: RequestKv) -> int:
+        return int(kv.get_evicted_seqlen(ComponentType.SWA))
 
     def components_held(self, stack: Stack, receipt: Receipt, tier: str, window_released: bool) -> set[str]:
         """The first receipts list the nodes on which a component was passed over, and later ones the components."""
@@ -166,10 +189,6 @@ class _UnstartedThread(threading.Thread):
 
     def join(self, timeout: float | None = None) -> None:
         pass
-
-
-def _unpinned(make: Callable[..., Result], *arguments: Params, pin_memory: bool = False, **options: Params) -> Result:
-    return make(*arguments, **options)
 
 
 def _groups() -> list[Replacement]:

@@ -10,19 +10,18 @@ from pathlib import Path
 
 import torch
 
-from radixspec.differential.adapter.hardware import kernels
+from radixspec.differential.adapter.hardware import kernels, streams
 from radixspec.differential.adapter.record import memory
 from radixspec.differential.adapter.record.log import CallLog
 from radixspec.differential.adapter.record.memory import COMPONENTS_BY_POOL
 from radixspec.differential.adapter.record.pipelines import Pipelines, slots_referred_to
 from radixspec.differential.adapter.record.snapshot import free_pages
+from radixspec.differential.adapter.stack import Stack
 from radixspec.differential.adapter.theirs import Params, Result, Tensor, Transfer
 from radixspec.differential.formats.operations import Worker
 from radixspec.invariants import activities as on
 from radixspec.invariants.observation import HASH_DIGITS, Pool, StoredPage
 from radixspec.models.state import DEVICE, FULL, HOST, MAMBA, SWA
-
-from .build import Stack
 
 # Each worker's queue, and the loop that serves it.
 WORKERS: dict[Worker, tuple[str, str]] = {
@@ -53,13 +52,17 @@ class Transfers:
         self.copies: dict[str, dict[int, dict[str, list[int]]]] = {"write": {}, "load": {}}
         if stack.device == "cuda":
             kernels.delay_backups(self.controller)
-        if stack.config.storage:
-            backend = self.controller.storage_backend
-            backend.get = partial(self._access, "read", backend.get)
-            backend.set = partial(self._access, "write", backend.set)
+        self.watch_backend()
         is_watched = stack.config.storage and stack.config.ranks == 1 and self.watches_pipelines
         self.pipelines = Pipelines(stack, log) if is_watched else None
-        if stack.config.prefix_keys:
+
+    def watch_backend(self) -> None:
+        if not self.controller.enable_storage:
+            return
+        backend = self.controller.storage_backend
+        backend.get = partial(self._access, "read", backend.get)
+        backend.set = partial(self._access, "write", backend.set)
+        if self.stack.config.prefix_keys:
             backend.batch_exists = partial(self._query, backend.batch_exists)
             backend.batch_exists_v2 = partial(self._query, backend.batch_exists_v2)
 
@@ -121,7 +124,7 @@ class Transfers:
         return {}
 
     def in_pipeline(self) -> dict[Pool, set[int]] | None:
-        if not self.stack.config.storage:
+        if not self.controller.enable_storage:
             return {}
         queues = [getattr(self.controller, name).queue for name in (*_RESULT_QUEUES, *(q for q, _ in WORKERS.values()))]
         return slots_referred_to(self.cache, queues)
@@ -136,7 +139,7 @@ class Transfers:
             "backups": len(cache.ongoing_write_through),
             "loads": len(cache.ongoing_load_back),
         }
-        if self.stack.config.storage:
+        if controller.enable_storage:
             queues = [getattr(controller, name) for name in (*_RESULT_QUEUES, *(q for q, _ in WORKERS.values()))]
             counts |= {
                 "storage writes": len(cache.ongoing_backup),
@@ -148,12 +151,12 @@ class Transfers:
         return {kind: count for kind, count in counts.items() if count}
 
     def land(self) -> bool:
-        ack = next((ack for ack in self.controller.ack_write_queue if not ack.finish_event.query()), None)
+        ack = next((ack for ack in self.controller.ack_write_queue if not streams.has_landed(ack.finish_event)), None)
         if ack is not None:
-            ack.finish_event.synchronize()
+            streams.land(ack.finish_event)
         return ack is not None
 
-    def poll(self) -> int:
+    def poll(self, check: Callable[[], None]) -> int:
         """Returns how many landed copies were left unacknowledged. With two ranks, one waits for the other."""
         controller = self.controller
         if self.stack.device != "cpu":
@@ -161,18 +164,21 @@ class Transfers:
             self.cache.flush_pending_backups()
             self.land_all()
         acks = (*controller.ack_write_queue[:1], *controller.ack_load_queue[:1]) if self.stack.config.ranks == 1 else ()
-        landed = [ack for ack in acks if ack.finish_event.query()]
-        with self.pipelines.polling() if self.pipelines else nullcontext():
-            self.cache.check_hicache_events()
+        landed = [ack for ack in acks if streams.has_landed(ack.finish_event)]
+        with self.pipelines.polling() if self.pipelines and controller.enable_storage else nullcontext():
+            check()
         return sum(ack is left for ack in landed for left in (*controller.ack_write_queue, *controller.ack_load_queue))
 
     def land_all(self) -> None:
         self.cache.ready_to_load_host_cache()
+        self.land_what_was_sent()
+
+    def land_what_was_sent(self) -> None:
         for ack in (*self.controller.ack_write_queue, *self.controller.ack_load_queue):
-            ack.finish_event.synchronize()
+            streams.land(ack.finish_event)
 
     def has_work(self, worker: Worker) -> bool:
-        return self.stack.config.storage and not getattr(self.controller, WORKERS[worker][0]).empty()
+        return self.controller.enable_storage and not getattr(self.controller, WORKERS[worker][0]).empty()
 
     def work(self, worker: Worker) -> None:
         queue_name, loop = WORKERS[worker]
@@ -200,7 +206,7 @@ class Transfers:
             vars(self).pop("restorable", None)
 
     def lose_page(self, index: int) -> bool:
-        paths = sorted(self.folder.iterdir()) if self.stack.config.storage and self.folder else []
+        paths = sorted(self.folder.iterdir()) if self.folder else []
         if paths:
             lost = paths[index % len(paths)]
             lost.unlink()

@@ -1,0 +1,50 @@
+"""A machine for one whole scheduler: a process group of one with no socket, and memory that needs no pinning."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from unittest.mock import patch
+
+import psutil
+import torch
+from sglang.srt.distributed import parallel_state
+from sglang.srt.utils import numa_utils
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from radixspec.differential.adapter.theirs import Params, Result
+
+MEMORY = 64 << 30
+
+
+def variables(folder: Path) -> dict[str, str]:
+    """Without these SGLang dials out to learn its address, and picks a port to listen on."""
+    return {"SGLANG_HOST_IP": "127.0.0.1", "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/rendezvous"}
+
+
+def unpinned(make: Callable[..., Result], *arguments: Params, pin_memory: bool = False, **options: Params) -> Result:
+    return make(*arguments, **options)
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """torch's fake backend starts no thread, so a worker can still fork afterwards."""
+    start, new_group = torch.distributed.init_process_group, torch.distributed.new_group
+    groups = {
+        "init_process_group": lambda **_: start("fake", store=FakeStore(), rank=0, world_size=1),
+        "new_group": lambda ranks=None, **_: new_group(ranks, backend="fake"),
+        "monitored_barrier": lambda *_, **__: None,  # only gloo has it
+    }
+    with ExitStack() as undo:
+        undo.enter_context(patch.multiple(torch.distributed, **groups))
+        undo.enter_context(patch.object(numa_utils, "init_threads_binding", lambda **_: None))
+        # Pools are sized by --max-total-tokens, and whether they fit must not depend on this machine's other work.
+        memory = psutil.virtual_memory()._replace(total=MEMORY, available=MEMORY)
+        undo.enter_context(patch.object(psutil, "virtual_memory", lambda: memory))
+        makers = {name: partial(unpinned, getattr(torch, name)) for name in ("zeros", "empty", "tensor")}
+        undo.enter_context(patch.multiple(torch, **makers))
+        undo.callback(parallel_state.destroy_distributed_environment)
+        undo.callback(parallel_state.destroy_model_parallel)
+        yield

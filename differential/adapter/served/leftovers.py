@@ -1,0 +1,46 @@
+"""Finds what still names a request that has ended, by walking a scheduler's objects."""
+
+from __future__ import annotations
+
+import queue
+from collections import deque
+from collections.abc import Collection, Iterator
+
+from sglang.srt.managers.req import Req
+from sglang.srt.managers.schedule_batch import ScheduleBatch
+
+from radixspec.differential.adapter.theirs import Server
+from radixspec.invariants.traffic import Leftover
+
+_CONTAINERS = (dict, list, set, frozenset, tuple, deque)
+
+
+def leftovers(server: Server, ended: Collection[str]) -> list[Leftover]:
+    found: dict[str, Leftover] = {}
+    seen, waiting = {id(server)}, deque([(server, "", False)])
+    while waiting:
+        owner, place, is_in_a_table = waiting.popleft()
+        name = owner if isinstance(owner, str) else owner.rid if isinstance(owner, Req) else None
+        if name in ended and is_in_a_table:
+            found.setdefault(place, Leftover(name, place))
+        for item, attribute in _parts(owner) if name is None else ():
+            if isinstance(item, str) or id(item) not in seen:
+                seen.add(id(item))
+                own_place = f"{type(owner).__name__}.{attribute}" if attribute and not is_in_a_table else place
+                waiting.append((item, own_place, is_in_a_table or not attribute))
+    return [found[place] for place in sorted(found)]
+
+
+def _parts(owner: object) -> Iterator[tuple[object, str]]:
+    """A batch is kept so that its tensors outlive their forward, and a bounded deque is a log. Neither grows."""
+    is_kept = any(isinstance(it, ScheduleBatch) for it in (owner if isinstance(owner, list | tuple) else [owner]))
+    if is_kept or (isinstance(owner, deque) and owner.maxlen):
+        return
+    if isinstance(owner, queue.Queue):
+        owner = owner.queue
+    if isinstance(owner, _CONTAINERS):
+        yield from ((item, "") for item in (*owner, *(owner.values() if isinstance(owner, dict) else ())))
+    if type(owner).__module__.startswith("sglang."):
+        slots = (name for kind in type(owner).__mro__ for name in getattr(kind, "__slots__", ()))
+        fields = getattr(owner, "__dict__", {}) | {name: getattr(owner, name, None) for name in slots}
+        yield from ((item, name) for name, item in fields.items())

@@ -1,0 +1,153 @@
+"""A served case's launch: the model's shape, and the server's flags and variables under SGLang's own names."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+from .config import Config, Policy, Record, Size, Small, WritePolicy
+
+Ratio = Annotated[float, Meta(ge=0.01, le=16)]
+Few = Annotated[int, Meta(ge=0, le=4096)]
+QueuePolicy = Literal[
+    "fcfs", "lpm", "random", "dfs-weight", "lof", "routing-key", "hrrn", "shortest-prefill-first", "uniboost"
+]
+
+
+class Model(Record, frozen=True):
+    window: Size | None = None
+    # With Mamba layers: their kernel's chunk. SGLang asks for an inner state by adding 1 to a length, so 1 cannot be.
+    mamba_chunk_size: Annotated[int, Meta(ge=2, le=4096)] | None = None
+    torch_native: bool = False  # window layers are read by that backend, and not as the CUDA backends read them
+
+
+class StorageOptions(Record, frozen=True):
+    prefetch_threshold: Small
+    hicache_storage_pass_prefix_keys: bool = False
+
+
+class EventOptions(Record, frozen=True):
+    publisher: Literal["null"]
+
+
+class Flags(Record, frozen=True):
+    """None: the flag is not given. A case file may come from anyone, so no flag here names a path, a host or code."""
+
+    max_total_tokens: Size
+    max_running_requests: Small
+    page_size: Small | None = None
+    chunked_prefill_size: Annotated[int, Meta(ge=-1, le=1 << 20)] | None = None
+    max_prefill_tokens: Size | None = None
+    prefill_max_requests: Small | None = None
+    max_queued_requests: Small | None = None
+    disable_overlap_schedule: bool = False
+    enable_mixed_chunk: bool = False
+    schedule_policy: QueuePolicy | None = None
+    schedule_conservativeness: Ratio | None = None
+    retraction_policy: Literal["length", "priority"] | None = None
+    enable_priority_scheduling: bool = False
+    disable_priority_preemption: bool = False
+    schedule_low_priority_values_first: bool = False
+    priority_scheduling_preemption_threshold: Few | None = None
+    strip_thinking_cache: bool = False
+    enable_session_radix_cache: bool = False
+    radix_eviction_policy: Policy | None = None
+    kv_events_config: EventOptions | None = None
+    swa_full_tokens_ratio: Ratio | None = None
+    max_mamba_cache_size: Small | None = None
+    mamba_radix_cache_strategy: Literal["no_buffer", "extra_buffer", "extra_buffer_lazy"] | None = None
+    mamba_track_interval: Small | None = None
+    hybrid_cache_checkpoints_level: Literal[2, 3] | None = None
+    mamba_max_states_per_path: Small | None = None
+    enable_hierarchical_cache: bool = False
+    hicache_ratio: Ratio | None = None
+    hicache_write_policy: WritePolicy | None = None
+    hicache_host_memory_mode: Literal["cache", "buffer_only"] | None = None
+    hicache_storage_backend: Literal["file"] | None = None
+    hicache_storage_backend_extra_config: StorageOptions | None = None
+    hicache_storage_prefetch_policy: Literal["wait_complete", "best_effort", "timeout"] | None = None
+    hicache_storage_prefetch_retry_poll_interval: Few | None = None
+    hicache_storage_prefetch_retry_max_attempts: Few | None = None
+
+
+class Variables(Record, frozen=True):
+    SGLANG_SWA_EVICTION_INTERVAL: Small | None = None
+    SGLANG_OPT_RELEASE_PREFILL_SWA: bool | None = None
+    SGLANG_OPT_UNIFIED_CACHE_FREE_OUT_OF_WINDOW_SLOTS: bool | None = None
+    SGLANG_OPT_MAMBA_SKIP_DECODE_LOCK: bool | None = None
+    SGLANG_OPT_MAMBA_HOST_ONLY_CHECKPOINT: bool | None = None
+    SGLANG_RETRACT_DECODE_STEPS: Small | None = None
+    SGLANG_DISABLE_OVERLAP_AFTER_PREFILL: bool | None = None
+
+
+# By field of a configuration: the flag or variable that it is.
+_SAME = {
+    "page": "page_size",
+    "rows": "max_running_requests",
+    "policy": "radix_eviction_policy",
+    "sessions": "enable_session_radix_cache",
+    "states": "max_mamba_cache_size",
+    "track_interval": "mamba_track_interval",
+    "checkpoint_level": "hybrid_cache_checkpoints_level",
+    "host_ratio": "hicache_ratio",
+    "prefetch_policy": "hicache_storage_prefetch_policy",
+    "window_interval": "SGLANG_SWA_EVICTION_INTERVAL",
+    "early_window_release": "SGLANG_OPT_RELEASE_PREFILL_SWA",
+    "prefill_frees_window": "SGLANG_OPT_UNIFIED_CACHE_FREE_OUT_OF_WINDOW_SLOTS",
+    "decode_unlocks_state": "SGLANG_OPT_MAMBA_SKIP_DECODE_LOCK",
+    "host_only_states": "SGLANG_OPT_MAMBA_HOST_ONLY_CHECKPOINT",
+}
+
+
+def given_in(record: Record) -> dict[str, object]:
+    given: dict[str, object] = msgspec.to_builtins(record)
+    return given
+
+
+class Launch(Record, frozen=True):
+    flags: Flags
+    model: Model = Model()
+    env: Variables = Variables()
+
+    @property
+    def arguments(self) -> list[str]:
+        words = []
+        for name, value in given_in(self.flags).items():
+            text = json.dumps(value, separators=(",", ":")) if isinstance(value, dict) else str(value)
+            words += [f"--{name.replace('_', '-')}", *([] if value is True else [text])]
+        return words
+
+    @property
+    def variables(self) -> dict[str, str]:
+        return {name: str(int(value)) for name, value in msgspec.to_builtins(self.env).items()}
+
+    def config(self, resolved: Mapping[str, object] | None = None, **pools: int) -> Config:
+        """The cache that it asks for. Only a running SGLang can add its `resolved` values, and the sizes of its pools."""
+        flags, model = self.flags, self.model
+        values = given_in(flags) | given_in(self.env) | dict(resolved or {})
+        own = {field: values[name] for field, name in _SAME.items() if values.get(name) is not None}
+        own |= dict.fromkeys(("full_pages", "swa_pages"), flags.max_total_tokens // (flags.page_size or 1))
+        own |= {"window": model.window, "kv_events": bool(flags.kv_events_config)}
+        if model.mamba_chunk_size:
+            cap = values.get("mamba_max_states_per_path")
+            own |= {
+                "mamba": "no_buffer" if values.get("mamba_radix_cache_strategy") == "no_buffer" else "extra_buffer",
+                "state_chunk": model.mamba_chunk_size,
+                "two_track_slots": not values.get("disable_overlap_schedule"),
+                "states_per_path": cap if isinstance(cap, int) and cap > 0 else None,
+            }
+        if flags.enable_hierarchical_cache:
+            options = flags.hicache_storage_backend_extra_config
+            own |= {
+                "write_policy": values.get("hicache_write_policy", "write_through"),
+                "storage": bool(flags.hicache_storage_backend),
+                "buffer_only": values.get("hicache_host_memory_mode") == "buffer_only",
+                "prefix_keys": bool(options and options.hicache_storage_pass_prefix_keys),
+            }
+        if own.get("buffer_only") and own["write_policy"] == "write_back":
+            own["write_policy"] = "write_through"
+        return msgspec.convert(own | pools, Config)

@@ -1,0 +1,270 @@
+"""Random traffic for a launch. A seed switches some kinds off and reweights the rest, so that cases differ in kind."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from random import Random
+
+from msgspec.structs import replace
+
+from radixspec.differential.formats import operations as ops
+from radixspec.differential.formats.case import Case, make_case
+from radixspec.differential.formats.config import TIERS
+from radixspec.differential.formats.conversation import Conversation
+from radixspec.differential.formats.launch import Launch
+
+from .launches import draw_launch
+
+
+@dataclass
+class Traffic:
+    """Draws the next operation. It does not know how far the server has got; a wrong guess is a no-op."""
+
+    rng: Random
+    launch: Launch
+    conversation: Conversation = field(default_factory=Conversation)
+    sent: list[ops.Generate] = field(default_factory=list)
+    script: list[ops.Op] = field(default_factory=list)
+    names: int = 0
+
+    def __post_init__(self) -> None:
+        rng, flags, config = self.rng, self.launch.flags, self.launch.config()
+        self.page, self.pool = config.page, flags.max_total_tokens
+        self.window_pool = int(self.pool * (flags.swa_full_tokens_ratio or 1)) if config.window else self.pool
+        self.grid = math.lcm(config.page, config.track_interval, config.state_chunk)
+        chunk = max(flags.chunked_prefill_size or 0, 0)
+        self.edges = [edge for edge in (config.page, chunk, config.window, self.grid) if edge]
+        weights = {
+            self.request: 6, self.iterate: 5, self.abort: 1.5, self.settle: 1, self.twins: 0.7, self.crowd: 2,
+            self.end_and_follow: 2, self.giant: 0.7, self.pause: 0.6, self.flush: 0.2, self.session: 0.7,
+        }  # fmt: skip
+        if flags.enable_priority_scheduling:
+            weights[self.outrank] = 3
+        if config.sessions:
+            weights[self.close] = 1.5
+        if config.write_policy:
+            weights |= {self.push_out_and_return: 3, self.land: 0.5, self.switch_storage: 0.15}
+        if config.storage:
+            weights |= {self.work: 0.7, self.break_storage: 0.7, self.fetch: 4}
+        self.moves = list(weights)
+        self.weights = [
+            weight * rng.choice([1, 2] if move in (self.request, self.iterate) else [0, 1, 1, 2])
+            for move, weight in weights.items()
+        ]
+        self.longest = max(min(self.pool // rng.choice([3, 4, 6]), 6 * self.grid + 6), 3)
+        self.is_held = rng.choice([0, 0.3, 0.8]) * bool(config.write_policy)
+        self.has_owners = rng.random() < 0.25
+
+    def draw(self) -> ops.Op:
+        while not self.script:
+            self.rng.choices(self.moves, self.weights)[0]()
+        return self.script.pop(0)
+
+    def _up_to_an_edge(self, start: int, most: int) -> int:
+        """A count of at least 1. Most end within two of a page, chunk, window or track boundary."""
+        count = self.rng.randint(1, max(most, 1))
+        if self.rng.random() < 0.7:
+            edge = self.rng.choice(self.edges)
+            count = (start + count) // edge * edge + self.rng.choice([-1, -1, 0, 0, 1, 2]) - start
+        return count if count >= 1 else self.rng.randint(1, 2)
+
+    def _draft(self, extends: ops.Generate | None = None, whole: bool = False) -> ops.Generate:
+        rng, flags = self.rng, self.launch.flags
+        if extends is None and self.sent and rng.random() < 0.65:
+            extends = rng.choice(self.sent[-3:] if rng.random() < 0.5 else self.sent)
+        text = self._length_of(extends) if extends else 0
+        kept = text if whole or rng.random() < 0.6 else rng.randint(0, text)
+        kept = min(kept, self.pool // 2 + self.page * whole)
+        tail = tuple(rng.randint(1, 3) for _ in range(self._up_to_an_edge(kept, max(self.longest - kept, 3))))
+        key, lora = replace(extends.key, tokens=tail) if extends else ops.Key(tail), extends.lora if extends else None
+        if self.has_owners and rng.random() < 0.4:
+            key, lora = (
+                ops.Key(tail, rng.choice([None, None, "a"]), rng.choice([None, "s", "t"])),
+                rng.choice([None, "x", "y"]),
+            )
+        length = self._up_to_an_edge(kept + len(tail), rng.choice([2, 5, min(self.longest, 12)]))
+        stops = rng.random() < 0.4
+        self.names += 1
+        return ops.Generate(
+            f"r{self.names:03}",
+            key,
+            max_new_tokens=length + rng.choice([0, 1, 4, 9]) * stops if rng.random() < 0.98 else 0,
+            stop_after=length if stops else None,
+            ignore_eos=not stops and rng.random() < 0.3,
+            extends=extends.request if extends and kept else None,
+            without_last=text - kept if kept else 0,
+            priority=rng.randint(0, 3)
+            if flags.enable_priority_scheduling or flags.radix_eviction_policy == "priority"
+            else 0,
+            lora=lora,
+            session=rng.choice([None, "s1", "s2"]) if flags.enable_session_radix_cache else None,
+            reasoning=flags.strip_thinking_cache and rng.random() < 0.7,
+        )
+
+    def _length_of(self, op: ops.Generate) -> int:
+        turn = self.conversation.turns[op.request]
+        return len(turn.prompt) + len(turn.answer)
+
+    def _send(self, op: ops.Generate) -> ops.Generate:
+        self.conversation.add(op)
+        self.sent.append(op)
+        self.script.append(op)
+        return op
+
+    def _fresh(self, tokens: int, max_new_tokens: int) -> ops.Generate:
+        draft = self._draft()
+        key = replace(draft.key, tokens=(3 + self.names % 500, *[1] * (max(tokens, 1) - 1)))
+        return replace(draft, key=key, extends=None, without_last=0, max_new_tokens=max_new_tokens, stop_after=None)
+
+    def request(self) -> None:
+        self._send(self._draft())
+
+    def iterate(self) -> None:
+        self.script.append(ops.Iterate(self.rng.choice([1, 1, 2, 3, 5]), self.rng.random() < self.is_held))
+
+    def settle(self) -> None:
+        self.script.append(ops.Settle())
+
+    def abort(self) -> None:
+        if self.sent:
+            self.script.append(ops.Abort(self.rng.choice(self.sent[-3:]).request))
+
+    def twins(self) -> None:
+        first = self._send(self._draft())
+        self._send(replace(first, request=self._draft().request))
+
+    def crowd(self) -> None:
+        """Several requests whose answers do not fit together, so that some wait or are retracted."""
+        count = self.rng.randint(2, self.launch.flags.max_running_requests + 1)
+        share = self.window_pool // min(count, self.launch.flags.max_running_requests)
+        answer = min(self.rng.randint(share // 4, share // 2 + 1), 14) + 1
+        for _ in range(count):
+            self._send(self._fresh(share - answer + self.rng.randint(-2, 4), answer))
+            if self.rng.random() < 0.3:
+                self.iterate()
+        self.iterate()
+
+    def end_and_follow(self) -> None:
+        """A request stops near a boundary, and the next one goes on from there."""
+        first = self._draft()
+        length = self._up_to_an_edge(self._prompt_length(first), 2 * self.grid + 2)
+        self._send(replace(first, max_new_tokens=length + 3, stop_after=length, ignore_eos=False))
+        self.settle()
+        self._send(self._draft(first, whole=True))
+
+    def _prompt_length(self, op: ops.Generate) -> int:
+        return len(self.conversation.add(op).prompt)
+
+    def giant(self) -> None:
+        """One request that needs nearly all of a pool, by its prompt, by its answer, or beyond its hit."""
+        rng, pool = self.rng, self.rng.choice([self.pool, self.window_pool])
+        size = pool - rng.randint(0, 2 * self.page + 4)
+        if rng.random() < 0.5:
+            prompt = rng.randint(1, size)
+            self._send(replace(self._fresh(prompt, size - prompt + 1), stop_after=3, ignore_eos=rng.random() < 0.5))
+            self.script += [ops.Iterate(3), ops.Abort(self.sent[-1].request)] * (
+                size - prompt > 24 and rng.random() < 0.7
+            )
+        else:
+            first = self._send(self._fresh(rng.randint(size // 2, size - 2), 1))
+            self.settle()
+            self._send(
+                replace(
+                    self._draft(first),
+                    key=replace(first.key, tokens=(2,) * rng.randint(1, size)),
+                    without_last=rng.randint(0, 3),
+                )
+            )
+
+    def outrank(self) -> None:
+        """An urgent request meets a server that is full of others."""
+        low, high = (3, 0) if self.launch.flags.schedule_low_priority_values_first else (0, 3)
+        for _ in range(min(self.launch.flags.max_running_requests, 4)):
+            draft = self._fresh(self.rng.randint(1, self.window_pool // 5), 8)
+            self._send(replace(draft, priority=self.rng.choice([low, low, 1, 2])))
+        self.script.append(ops.Iterate(self.rng.randint(1, 4)))
+        self._send(replace(self._fresh(self.rng.randint(1, self.window_pool * 2 // 3), 2), priority=high))
+        self.iterate()
+
+    def pause(self) -> None:
+        self.script += [ops.Pause(self.rng.random() < 0.75), ops.Iterate()]
+        self.rng.choice([self.iterate, self.flush, self.abort, self.request])()
+        self.script.append(ops.Resume())
+
+    def flush(self) -> None:
+        self.script += [*[ops.Settle()] * (self.rng.random() < 0.5), ops.Flush()]
+
+    def session(self) -> None:
+        """A few turns of one session, with other traffic between them."""
+        name = f"c{self.names}"
+        self.script.append(ops.Open(name, streaming=self.rng.random() < 0.7))
+        for _ in range(self.rng.randint(2, 3)):
+            self._send(
+                replace(
+                    self._fresh(self._up_to_an_edge(0, self.longest // 2), self.rng.randint(1, 5)),
+                    session=name,
+                    lora=None,
+                    key=ops.Key((1, 2) * self.rng.randint(1, 3)),
+                    stop_after=self.rng.choice([None, 1, 2, 3]),
+                )
+            )
+            self.iterate()
+            self.rng.choice([self.abort, self.pause, self.request, self.iterate, self.iterate])()
+            self.settle()
+        self.script += [ops.Close(name)] * (self.rng.random() < 0.8)
+
+    def close(self) -> None:
+        self.script.append(ops.Close(self.rng.choice(["s1", "s2"])))
+
+    def _push_out(self, tokens: int) -> ops.Generate:
+        """A long request is served, and then others that take its place."""
+        first = self._send(self._fresh(self.rng.randint(min(12, self.window_pool // 2), self.window_pool * 2 // 3), 2))
+        self.settle()
+        size = self.window_pool * 2 // 3
+        for _ in range(min(math.ceil(tokens / size), 4)):
+            self._send(self._fresh(size, 1))
+        return first
+
+    def push_out_and_return(self) -> None:
+        first = self._push_out(self.rng.choice([self.pool, self.window_pool]) * 3 // 4)
+        self.rng.choice([self.settle, self.settle, self.iterate])()
+        for _ in range(self.rng.choice([1, 1, 2])):
+            self._send(self._draft(first, whole=self.rng.random() < 0.7))
+        self.iterate()
+
+    def fetch(self) -> None:
+        """A prefix is left in storage alone, and its prefetch gets some way or all the way."""
+        first = self._push_out(0)
+        self.script += [ops.Settle(), ops.Flush(), ops.Iterate()]
+        if self.rng.random() < 0.3:
+            self._send(replace(self._draft(first), without_last=self._length_of(first) // 2))
+            self.settle()
+        self._send(self._draft(first, whole=True))
+        if self.rng.random() < 0.6:
+            self.script += [ops.Iterate(self.rng.randint(1, 3)), ops.Iterate(held=True)][self.rng.randint(0, 1) :]
+            self.rng.choice([self.abort, self.abort, self.work, self.break_storage, self.request, self.pause])()
+        self.iterate()
+
+    def land(self) -> None:
+        self.script.append(ops.Land())
+
+    def work(self) -> None:
+        self.script.append(self.rng.choice([ops.Wait(), *map(ops.Work, ("query", "read", "sync", "write"))]))
+
+    def break_storage(self) -> None:
+        failure = ops.FailStorage(self.rng.choice(["read", "write"]), self.rng.randrange(4))
+        self.script.append(self.rng.choice([failure, failure, ops.LosePage(self.rng.randrange(32))]))
+
+    def switch_storage(self) -> None:
+        self.script += [ops.Settle(), ops.Detach(), ops.Iterate()]
+        self.request()
+        self.script += [ops.Settle(), ops.Attach(), ops.Iterate()]
+        self.fetch()
+
+
+def generate_served(seed: int, tiers: tuple[str, ...] = TIERS) -> Case:
+    rng = Random(f"served {seed}")
+    traffic = Traffic(rng, draw_launch(rng, tiers))
+    drawn = [traffic.draw() for _ in range(rng.choice([8, 14, 20]))]
+    return make_case(traffic.launch, *drawn, *traffic.script)

@@ -1,0 +1,50 @@
+"""progress: a request that the server took is served. nothing-left: once it has ended, no table or queue names it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from radixspec.invariants import stalls
+from radixspec.invariants.activities import Retract
+from radixspec.invariants.history import Step
+from radixspec.invariants.traffic import Asked, Leftover, Sent, Stalled
+from radixspec.invariants.violation import Violation, contract
+
+CHECK = "progress"
+RULE = "progress: a request is served"
+
+
+def check(step: Step) -> Iterator[Violation]:
+    for stalled in step.of(Stalled):
+        name = stalled.request
+        if stalled.keeps_running:
+            yield contract(CHECK, "never ends", f"request {name} is computed again and again, and never ends")
+        elif _counts(step):
+            summary = f"request {name} is never served, although the server is otherwise idle"
+            details = stalls.describe_room(step, stalled)
+            yield contract(CHECK, "never served", summary, *details, facts=stalls.causes(step, stalled))
+    for sent in step.of(Sent):
+        if sent.ending == "abort" and not _may_be_dropped(step, sent.request) and _counts(step):
+            summary = f"request {sent.request} was taken, and is dropped although nobody aborted it"
+            facts = stalls.causes(
+                step, Stalled(sent.request, step.serving.scheduling and step.serving.scheduling.chunk)
+            )
+            yield contract(CHECK, "dropped", summary, f"the server says: {sent.reason}", facts=facts)
+        elif sent.ending in ("length", "stop"):
+            step.history.tally.count(RULE, True)
+    for left in step.of(Leftover):
+        yield contract("nothing-left", left.place, f"request {left.request} has ended, and {left.place} still names it")
+
+
+def _counts(step: Step) -> bool:
+    """A streaming session may keep the memory that the request needs, for as long as it is open."""
+    is_judged = not any(name.startswith("session ") for state in (step.before, step.after) for name in state.requests)
+    step.history.tally.count(RULE, is_judged)
+    return is_judged
+
+
+def _may_be_dropped(step: Step, name: str) -> bool:
+    """Whether a queue was really full is for the policy to say."""
+    history, scheduling = step.history, step.serving.scheduling
+    may_overflow = bool(scheduling and scheduling.most_queued) and step.has(Asked, Retract)
+    return name in history.cancelled or history.asked[name].granted is None or may_overflow
