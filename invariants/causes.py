@@ -20,8 +20,9 @@ from radixspec.models.events import (
 from radixspec.models.state import DEVICE, FULL, HOST, MAMBA, SWA, Prefix
 from radixspec.models.tree.match import window_step
 
-from .activities import Admission, Content, Eviction, Lookup, Prefetch
+from .activities import Admission, Checkpoint, Content, Eviction, Forward, Lookup, Prefetch
 from .history import Step
+from .observation import Race
 from .positions import cached_positions, leads_to
 
 
@@ -41,13 +42,29 @@ def of_a_short_hit(step: Step, key: Prefix, hit: int) -> Iterator[str]:
 
 def of_a_wrong_state(step: Step, content: Content, key: Prefix | None = None) -> Iterator[str]:
     """A stored page does not show the `key` that it is cached under."""
+    if isinstance(content, int) and content in step.history.stripped_states:
+        yield "the only state is the one after the thinking that was stripped"
     if isinstance(content, int) and content in step.history.overrun_states:
-        yield "state saved after a request's end, over one from the decode step after a prefill"
+        yield "state saved after a request's end, over one whose step overlapped no decode step"
     if isinstance(content, int) and content in step.history.off_grid_states:
         text, last = step.history.writers[content]
         page = step.serving.tree.page
         if key in (None, text.cut((last + 1) // page * page)):
             yield "state saved after memory or a mixed batch cut a chunk inside a page"
+
+
+def of_a_wrong_window(step: Step, reader: str, position: int, content: Content) -> Iterator[str]:
+    for forward in (it for it in step.of(Forward) if it.request == reader and position < it.start):
+        at_the_full_slot = step.after.pools[DEVICE, SWA].content[forward.slots[FULL][position] :][:1]
+        if at_the_full_slot == [content]:
+            yield "the window is read at the Full slot"
+
+
+def of_a_race(step: Step, race: Race) -> Iterator[str]:
+    saving = (it.request for it in step.of(Checkpoint) if any(insert.state for insert in it.within(Insert)))
+    own = (slot for name in saving if name in step.before.requests for slot in step.before.requests[name].states)
+    if step.serving.tree.host_only_states and race.slot in own:
+        yield "a checkpoint copies its state straight to the host"
 
 
 def _is_loading(step: Step, node: Prefix) -> bool:
@@ -126,6 +143,13 @@ def of_an_exception(step: Step) -> Iterator[str]:
         else:
             yield from _of_a_broken_eviction(step, evictions[-1])
     last = step.calls[-1] if step.calls else None
+    if isinstance(last, Lookup) and last.request in step.history.in_sessions and not last.inner:
+        yield "a streaming session's turn has just been looked up"
+    for checkpoint, request, *_ in step.publications[-1:]:
+        if checkpoint.request in step.history.in_sessions & step.history.cancelled and last is checkpoint:
+            yield "an aborted turn of a streaming session is being checkpointed"
+        if checkpoint.stop == request.prompt_length < request.shared:
+            yield "thinking is stripped that the request has already published"
     if isinstance(last, EvictHost) and last.component == MAMBA and last.fell_short and not last.host_room:
         yield "no host state is free or can be evicted"
 

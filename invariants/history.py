@@ -152,13 +152,15 @@ class History:
         self.cancelled: set[str] = set()
         self.in_sessions: set[str] = set()  # the turns of streaming sessions
         self.misled: set[str] = set()  # the requests that have read wrong bytes
+        self.wrong_states: set[Prefix] = set()  # the keys under which the check on content has found one
         self.resumed: dict[str, str] = {}  # by request: the streaming session that its latest lookup went to
         self.decoding: set[str] = set()  # the requests whose next forward is a decode step
         self.unread: dict[str, list[Forward]] = defaultdict(list)  # by request: its forwards whose results are not in
         self.prefilled: dict[str, int] = {}  # by request: where its latest prefill ended
+        self.stripped_states: set[int] = set()  # the stamps of the live states of requests whose thinking was stripped
         self.batch_prefills = False  # the latest one
         self.left_a_prefill: set[str] = set()  # the requests whose latest forward was in a batch with a prefill
-        self.early_states: set[tuple[str, int]] = set()  # those that the next decode step saved, by request and length
+        self.early_states: set[tuple[str, int]] = set()  # saved by a step that overlapped no plain decode step
         self.overrun_states: set[int] = set()  # the stamps of what was saved after a request's end, while it kept one
 
     def advance(self, seen: Observation, operation: str) -> Step:
@@ -241,22 +243,23 @@ class History:
         name, request, page = forward.request, self.requests[forward.request], self.serving.tree.page
         if name not in self.decoding:
             self.prefilled[name] = forward.end
-        elif forward.tracked and name in self.left_a_prefill:
+        elif forward.tracked and (name in self.left_a_prefill or not self.unread[name]):
             self.early_states.add((name, forward.tracked))
         self.left_a_prefill.discard(name)
         self.left_a_prefill.update([name] * self.batch_prefills)
         is_overlapped = bool(self.serving.scheduling and self.serving.scheduling.overlaps)
         if is_overlapped:
             self.unread[name].append(forward)
-        # The scheduler takes up a decode step's state with its result.
-        if forward.tracked and not (is_overlapped and name in self.decoding):
-            request.tracked_before, request.tracked = request.tracked, forward.tracked
+        if name not in self.decoding:
+            requests.save_state(self.serving, request, forward.tracked)
+        elif not is_overlapped:
+            self._read_result(forward)
         self.decoding.discard(name)
         request.computed = forward.end
         request.tokens += forward.output
         text = request.text(self.serving)
         own = stamps_of(text)
-        self.writers.update((own[at], (text, at)) for at in range(forward.start, forward.end))
+        self.writers.update((own[at], (text, at)) for at in range(len(own))[forward.start : forward.end])
         if name in self.cut_short and forward.tracked and forward.tracked % page == forward.start % page > 0:
             self.off_grid_states.add(own[forward.tracked - 1])
         chunk, length = self.chunks.pop(name, None), forward.end - forward.start
@@ -266,9 +269,9 @@ class History:
             self.cut_short.discard(name)
 
     def _read_result(self, forward: Forward) -> None:
-        request = self.requests[forward.request]
-        if forward.tracked and forward.start >= self.prefilled[forward.request]:
-            request.tracked_before, request.tracked = request.tracked, forward.tracked
+        """The scheduler takes up a decode step's state with its result."""
+        if forward.start >= self.prefilled[forward.request]:
+            requests.save_state(self.serving, self.requests[forward.request], forward.tracked, forward.end)
 
     def _checkpoint(self, checkpoint: Checkpoint, step: Step) -> None:
         name = checkpoint.request
@@ -276,6 +279,8 @@ class History:
         before = replace(request)
         if checkpoint.stop:
             requests.stop_at(self.serving, request, checkpoint.stop)
+        if checkpoint.stop == request.prompt_length < before.computed and not self.serving.tracks_states:
+            self.stripped_states.add(stamps_of(request.text(self.serving))[before.computed - 1])
         if not checkpoint.finished:
             request.computed = self.prefilled.get(name, request.computed)  # its first decode step may be under way
         elif (name, before.tracked) in self.early_states:

@@ -12,9 +12,9 @@ from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 
 from radixspec.differential.formats import operations as ops
 from radixspec.invariants import activities as on
-from radixspec.invariants.observation import Observation, Pool, Snapshot
+from radixspec.invariants.observation import NodeView, Observation, Snapshot
 from radixspec.models.events import FREES_ON_DEVICE
-from radixspec.models.state import DEVICE, FULL, MAMBA, SHORT_SWA, SWA, Prefix
+from radixspec.models.state import DEVICE, FULL, MAMBA, SHORT_SWA, SWA, Prefix, Slots
 
 from . import release
 from .directed import unified
@@ -188,12 +188,11 @@ class Rank:
         return Observation(calls, state, events, complaints, kernels.take_kernels(self.config), accesses.take_races())
 
     def _new_on_device(self, state: Snapshot) -> list[Prefix]:
-        on_device: Pool = (DEVICE, FULL)
-        return [
-            prefix
-            for prefix, node in state.nodes.items()
-            if on_device in node.slots and self.last.nodes.get(prefix) != node
-        ]
+        def on_device(node: NodeView | None) -> Slots | None:
+            return node.slots.get((DEVICE, FULL)) if node else None
+
+        old = self.last.nodes
+        return [it for it, node in state.nodes.items() if on_device(node) not in (None, on_device(old.get(it)))]
 
     def _poison_freed(self, state: Snapshot) -> None:
         for pool, view in state.pools.items():

@@ -34,7 +34,8 @@ QUERIES = set(
     get_prefix_hash_values has_ongoing_insert is_backuped is_full_device_evicted is_root mamba_evictable_size
     mamba_protected_size match_full_device_prefix needs_incremental_component_backup node_by_id prefetch_anchor_info
     pretty_print protected_size root_node_handle rotation_base_of rotation_phase_of sanity_check slot_id
-    snapshot_buffer_backup swa_tombstone_ranges take_events total_size validate_buffer_backup walk_for_kv_canary
+    supports_fast_match_prefix snapshot_buffer_backup swa_tombstone_ranges take_events total_size
+    validate_buffer_backup walk_for_kv_canary
     """.split()  # noqa: SIM905
 )
 MATCH_FIELDS_IN_SPEC = """
@@ -47,7 +48,7 @@ Transfers = dict[Kind, list[Transfer]]
 
 
 def slots_of(tensor: Tensor) -> Slots:
-    return tuple(tensor.tolist()) if tensor is not None and len(tensor) else ()
+    return () if tensor is None else tuple(tensor.tolist())
 
 
 def _joined(tensors: Iterable[Tensor]) -> list[int]:

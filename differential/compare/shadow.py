@@ -79,6 +79,7 @@ class Shadow:
         self.run, self.allowed = _Run(settings), allowed
         self.calls: list[Call[object]] = []
         self.forks: set[Deviation] = set()
+        self.confirmed: object = None  # the latest state that was compared
         self.situations: set[str] = set()  # of the latest step
 
     def follow(self, events: Sequence[Event], state: Snapshot | None) -> Violation | None:
@@ -89,6 +90,10 @@ class Shadow:
                 break
             if isinstance(event, Call):
                 calls.append(event)
+        if not calls and state and (state.nodes, state.sizes) == self.confirmed:
+            self.situations = set()
+            return None
+        self.confirmed = state and (state.nodes, state.sizes)
         picked = len(self.run.choices.picks)
         mismatch = self.run.follow(calls, state)
         while mismatch and (better := self._with_a_further_deviation(calls, state)):

@@ -216,6 +216,7 @@ class Config(Record, frozen=True):
             bigram=self.eagle,
             tracks_states=self.mamba == "extra_buffer",
             keeps_previous_state=self.two_track_slots,
+            track_grid=math.lcm(self.track_interval, self.state_chunk, self.page),
             state_per_chunk=self.checkpoint_level >= 3 or bool(self.window),
             decode_unlocks_state=self.decode_unlocks_state,
             window_interval=self.window_interval,

@@ -29,7 +29,13 @@ class Conversation:
         prompt = history + op.key.tokens
         answer = answer_to(prompt, op.max_new_tokens)
         stop_tokens = {answer[op.stop_after - 1]} if op.stop_after and op.stop_after <= len(answer) else None
-        # ignore_eos also ignores stop tokens.
-        end = answer.index(min(stop_tokens)) + 1 if stop_tokens and not op.ignore_eos else None
-        self.turns[op.request] = Turn(prompt, answer[:end], stop_tokens, end is not None)
+        self.turns[op.request] = turn_of(op, prompt, stop_tokens)
         return self.turns[op.request]
+
+
+def turn_of(op: Generate, prompt: tuple[int, ...], stop_tokens: set[int] | None) -> Turn:
+    """ignore_eos also ignores stop tokens."""
+    answer = answer_to(prompt, op.max_new_tokens)
+    ends = (at for at, token in enumerate(answer, 1) if token in (stop_tokens or ()) and not op.ignore_eos)
+    end = next(ends, None)
+    return Turn(prompt, answer[:end], stop_tokens, end is not None)

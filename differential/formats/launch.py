@@ -113,6 +113,13 @@ class Launch(Record, frozen=True):
     model: Model = Model()
     env: Variables = Variables()
 
+    def __post_init__(self) -> None:
+        # Without these SGLang would size a pool by the machine's free memory.
+        if self.flags.enable_hierarchical_cache and not self.flags.hicache_ratio:
+            raise ValueError("enable_hierarchical_cache needs hicache_ratio")
+        if self.model.mamba_chunk_size and not self.flags.max_mamba_cache_size:
+            raise ValueError("a model with Mamba layers needs max_mamba_cache_size")
+
     @property
     def arguments(self) -> list[str]:
         words = []
@@ -133,11 +140,11 @@ class Launch(Record, frozen=True):
         own |= dict.fromkeys(("full_pages", "swa_pages"), flags.max_total_tokens // (flags.page_size or 1))
         own |= {"window": model.window, "kv_events": bool(flags.kv_events_config)}
         if model.mamba_chunk_size:
-            cap = values.get("mamba_max_states_per_path")
+            cap, strategy = values.get("mamba_max_states_per_path"), values.get("mamba_radix_cache_strategy")
             own |= {
-                "mamba": "no_buffer" if values.get("mamba_radix_cache_strategy") == "no_buffer" else "extra_buffer",
+                "mamba": "no_buffer" if strategy == "no_buffer" else "extra_buffer",
                 "state_chunk": model.mamba_chunk_size,
-                "two_track_slots": not values.get("disable_overlap_schedule"),
+                "two_track_slots": strategy != "extra_buffer_lazy" and not values.get("disable_overlap_schedule"),
                 "states_per_path": cap if isinstance(cap, int) and cap > 0 else None,
             }
         if flags.enable_hierarchical_cache:

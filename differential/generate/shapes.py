@@ -11,6 +11,7 @@ from radixspec.differential.formats.config import MAX_POOL_TOKENS, Config
 
 from .generator import draw_config
 
+DEEPER = 1020  # than Python's default limit on recursion
 Shape = Callable[[int, int], list[ops.Op]]  # of the size and the page
 
 
@@ -24,6 +25,12 @@ def deep(size: int, page: int) -> list[ops.Op]:
     return [*_served(0, (1,) * (size * page + 1), chunk=page), *[ops.Admit(chunk=page)] * size]
 
 
+def split(size: int, page: int) -> list[ops.Op]:
+    """The same chain, cut from the far end out of one node. No step walks it, so it can be far deeper."""
+    ends = range((size - 1) * page, 0, -page)
+    return [*_served(0, (1,) * (size * page)), ops.Settle(), *(ops.Match(ops.Key((1,) * end)) for end in ends)]
+
+
 def wide(size: int, page: int) -> list[ops.Op]:
     """`size` children of one node."""
     return [op for number in range(size) for op in _served(number, (1,) * page + (number + 2,) * (page + 1))]
@@ -35,7 +42,16 @@ def long(size: int, page: int) -> list[ops.Op]:
     return _served(0, half + half) + _served(1, half + (2,) * len(half))
 
 
-SHAPES: dict[str, Shape] = {"deep": deep, "wide": wide, "long": long}
+SHAPES: dict[str, Shape] = {"deep": deep, "split": split, "wide": wide, "long": long}
+
+
+def deeper_than_a_stack() -> Case:
+    """Whatever walks a path by recursion fails on it. Every tier's code meets it, from a prefetch to an eviction."""
+    config = Config(
+        full_pages=DEEPER + 16, write_policy="write_through", host_ratio=1.1, storage=True, prefix_keys=True
+    )
+    further = [op for more in (2, 3) for op in (*_served(more, (1,) * DEEPER + (more,) * 3), ops.Settle())]
+    return make_case(config, *split(DEEPER, 1), *further[:4], ops.Evict(full=DEEPER + 16), *further[4:], ops.Flush())
 
 
 def extreme(rng: Random, shape: Shape, size: int, tiers: tuple[str, ...]) -> Case:

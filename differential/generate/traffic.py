@@ -198,7 +198,9 @@ class Traffic:
     def session(self) -> None:
         """A few turns of one session, with other traffic between them."""
         name = f"c{self.names}"
-        self.script.append(ops.Open(name, streaming=self.rng.random() < 0.7))
+        self.script.append(
+            ops.Open(name, streaming=self.rng.random() < (0.1 if self.launch.flags.hicache_storage_backend else 0.7))
+        )
         for _ in range(self.rng.randint(2, 3)):
             self._send(
                 replace(

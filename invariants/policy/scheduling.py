@@ -39,6 +39,10 @@ class Moves:
                 yield from _is_limited_for_a_reason(step, roster.asked[call.request], len(call.tokens))
             case on.DecodeRoom():
                 self.rooms.append(call)
+            case traffic.Planning() if len(roster.waiting) > (self.rules.most_queued or len(roster.waiting)):
+                yield policy(
+                    CHECK, "queue too long", f"{len(roster.waiting)} requests wait, past --max-queued-requests"
+                )
             case traffic.Paused():
                 self.is_paused = True
             case traffic.Planned():
@@ -68,9 +72,10 @@ class Moves:
         # Those that are about to end are waited for, in place of a retraction.
         may_wait = bool(self.rooms and not self.rooms[-1].fits and (planned.prefilled or able != roster.decoding))
         is_due = not planned.prefilled or self.rules.mixes
-        if spare := set(planned.decoded) - able:
+        refused = {name for name in roster.decoding if roster.asked[name].granted is None}  # they end as they can
+        if spare := set(planned.decoded) - able - refused:
             yield policy(CHECK, "needless decode", f"request {min(spare)} decodes past the last token that it may get")
-        elif is_due and not may_wait and (idle := able - set(planned.decoded)):
+        elif is_due and not may_wait and (idle := able - refused - set(planned.decoded)):
             yield policy(CHECK, "not decoded", f"request {min(idle)} is running, and is left out of a decode step")
 
     def _is_the_victim(self, step: Step, name: str) -> Iterator[Violation]:
@@ -118,8 +123,6 @@ class Moves:
         for name in (it.request for it in step.of(traffic.Cancel) if it.request in roster.waiting):
             if name not in {it.request for it in step.of(on.Retract)}:
                 yield policy(CHECK, "abort ignored", f"request {name} still waits after it was aborted")
-        if len(roster.waiting) > (self.rules.most_queued or len(roster.waiting)):
-            yield policy(CHECK, "queue too long", f"{len(roster.waiting)} requests wait, past --max-queued-requests")
         if any(pause.retracts for pause in step.of(traffic.Paused)) and roster.running:
             yield policy(CHECK, "not retracted", f"request {roster.running[0]} keeps running through a pause")
 

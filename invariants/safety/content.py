@@ -9,7 +9,7 @@ from radixspec.invariants.history import Step
 from radixspec.invariants.observation import Pool, PoolView, describe
 from radixspec.invariants.stamps import BLANK, POISON, stamps_of
 from radixspec.invariants.violation import LABELS, Violation, contract, pool_label
-from radixspec.models.state import DEVICE, FULL, MAMBA, Prefix
+from radixspec.models.state import DEVICE, FULL, MAMBA, SWA, Prefix
 
 CHECK = "content"
 
@@ -45,6 +45,7 @@ def _compare(
             continue
         lanes = content if isinstance(content, tuple) else (content,) * len(view.lanes)
         lane = next((index for index, value in enumerate(lanes) if value != stamp), 0)
+        step.history.wrong_states.update([prefix.cut(end)] if pool[1] == MAMBA else [])
         where = f"{view.lanes[lane]}, {pool_label(pool)} slot {slot}"
         place = f"position {position}" if end else "the start"
         verb = f"request {reader} reads" if reader else "the cache holds"
@@ -53,7 +54,11 @@ def _compare(
             f"{pool_label(pool)} {'read' if reader else 'held'}",
             f"{verb} the wrong {pool_label(pool)} bytes",
             f"{place} of {describe(prefix)} ({where}) holds {_whose(step, lanes[lane])}",
-            facts=causes.of_a_wrong_state(step, content, prefix.cut(end)) if pool[1] == MAMBA else (),
+            facts=causes.of_a_wrong_state(step, content, prefix.cut(end))
+            if pool[1] == MAMBA
+            else causes.of_a_wrong_window(step, reader, position, content)
+            if pool[1] == SWA
+            else (),
         )
 
 

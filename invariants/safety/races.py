@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from radixspec.invariants import causes
 from radixspec.invariants.history import Step
 from radixspec.invariants.observation import Access
 from radixspec.invariants.violation import Violation, contract
@@ -12,9 +13,11 @@ CHECK = "race"
 
 
 def check(step: Step) -> Iterator[Violation]:
-    for first, second, tier, slot in step.seen.races:
-        summary = f"{second.actor} {_verb(second)} {tier} slot {slot} without waiting for {first.actor} that {_verb(first)} it"
-        yield contract(CHECK, f"{second.actor} after {first.actor}", summary)
+    for race in step.seen.races:
+        first, second = race.first, race.second
+        summary = f"{second.actor} {_verb(second)} {race.tier} slot {race.slot}"
+        summary += f" without waiting for {first.actor} that {_verb(first)} it"
+        yield contract(CHECK, f"{second.actor} after {first.actor}", summary, facts=causes.of_a_race(step, race))
 
 
 def _verb(access: Access) -> str:

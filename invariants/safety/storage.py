@@ -51,6 +51,8 @@ class Writes:
             if failure.access == "write":
                 self.failed.append(page := step.page_of(failure.stamps))
                 self._call_off(step, [write for write in self.owed if share_a_path(page, write.key)])
+        # A page is known by its stamps, so a wrong state cannot be found among the stored ones.
+        self._call_off(step, [it for it in self.owed if it.component == MAMBA and it.key in step.history.wrong_states])
         yield from self._collect(step)
         yield from self._key_chains_start_at_the_root(step)
         for write in step.of(WriteToStorage):
@@ -131,7 +133,8 @@ class Writes:
         )
         places: dict[str, set[int]] = {}  # by hash: the page numbers that its stamps were computed for
         for name, stored in step.after.stored.items() if step.has(KeyChain) else ():
-            numbers = (writers[stamp][1] // page for stamp in stored.stamps if stamp in writers)
+            stamps = stored.stamps if stored.component != MAMBA else ()  # a wrong state is a matter of content
+            numbers = (writers[stamp][1] // page for stamp in stamps if stamp in writers)
             places.setdefault(name[:HASH_DIGITS], set()).update(numbers)
         for chain in step.of(KeyChain):
             for number, digest in enumerate(chain.before + chain.own):

@@ -16,7 +16,7 @@ CHECK = "tree-structure"
 def check(step: Step) -> Iterator[Violation]:
     for prefix in step.after.misplaced[:1]:
         yield contract(CHECK, "key", f"node {describe(prefix)} is not where its key leads")
-    for prefix, node in step.after.nodes.items():
+    for prefix, node in step.after.nodes.items() if step.after.nodes != step.before.nodes else ():
         if problem := _problem(step, prefix, node):
             yield contract(CHECK, problem, f"node {describe(prefix)} {problem}")
             break

@@ -17,6 +17,7 @@ class Serving:
     bigram: bool = False
     tracks_states: bool = False  # states are saved on a grid, not taken from the sequence's end
     keeps_previous_state: bool = False  # two slots take turns, so the state saved before the latest is still there
+    track_grid: int = 1  # while decoding
     state_per_chunk: bool = False
     decode_unlocks_state: bool = False
     window_interval: int = 1
@@ -77,6 +78,14 @@ def move_floor(serving: Serving, request: Request, frontier: int, interval: int 
     if request.tracked is not None:
         limits.append(request.tracked - window)
     request.floor = max(request.floor, request.shared, min(limits) // page * page)
+
+
+def save_state(serving: Serving, request: Request, length: int | None, decoded_to: int | None = None) -> None:
+    """A saved state holds its window back. So a decode step that passes a boundary without saving gives it up."""
+    if length:
+        request.tracked_before, request.tracked = request.tracked, length
+    elif decoded_to and serving.tracks_states and serving.tree.window and decoded_to % serving.track_grid == 0:
+        request.tracked = None
 
 
 def stop_at(serving: Serving, request: Request, length: int) -> None:

@@ -37,7 +37,7 @@ VARIED_SHARE = 0.35
 # Some checks need the state before and after one operation. Most cases go without them, which is much quicker.
 SPACINGS = (1, 16, 16)
 EXTREME_EVERY = 600
-_EXTREME_SIZES = {"deep": 400, "wide": 1200, "long": 8000}  # each costs a few seconds at most
+_EXTREME_SIZES = {"deep": 400, "split": 1500, "wide": 1200, "long": 8000}  # each costs a few seconds at most
 
 
 class State(msgspec.Struct):

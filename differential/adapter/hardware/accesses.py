@@ -43,7 +43,7 @@ def launch(actor: str, touches: Iterable[Touch], work: Callable[[], None] = lamb
 
 
 def take_races() -> list[Race]:
-    races = _races[:1]
+    races = list(dict.fromkeys(_races))
     _races.clear()
     return races
 

@@ -11,7 +11,7 @@ from sglang.srt.sampling.sampling_params import SamplingParams
 from radixspec.differential.adapter import release
 from radixspec.differential.adapter.record.log import CallLog
 from radixspec.differential.adapter.theirs import Message, Req
-from radixspec.differential.formats.conversation import Conversation, Turn
+from radixspec.differential.formats.conversation import Conversation, Turn, turn_of
 from radixspec.differential.formats.operations import Generate
 from radixspec.invariants import traffic
 from radixspec.invariants.activities import Abort, Enqueue
@@ -75,11 +75,17 @@ class Clients:
             extra_key=op.key.extra_key, cache_salt=op.key.salt, require_reasoning=op.reasoning, **fields,
         )  # fmt: skip
 
+    def announce_all(self) -> None:
+        for name, request in self.requests.items():
+            if request.theirs is not None and not request.is_announced:
+                self.announce(name)
+
     def announce(self, name: str) -> None:
         """Once the scheduler has made a request of the message, and has decided whether it takes it."""
         request = self.requests[name]
         if request.is_announced:
             return
+        self._allow_for_aborted_turns(request)
         op, turn, theirs, request.is_announced = request.op, request.turn, request.theirs, True
         # A request that it refuses may still pass through a batch, with a prompt of SGLang's choosing.
         is_refused = theirs is None or getattr(theirs.to_finish or theirs.finished_reason, "status_code", None) == 400
@@ -97,6 +103,14 @@ class Clients:
         if op.session and self.tags_sessions and not (request.streams or is_refused):
             self.log.note(JoinSession(name, op.session))
 
+    def _allow_for_aborted_turns(self, request: Request) -> None:
+        """A session may forget such a turn, or keep as much of it as its client has seen."""
+        session = request.op.session
+        for earlier in (it for it in self.requests.values() if session and it.op.session == session):
+            prompt = (*earlier.turn.prompt, *earlier.received, *request.op.key.tokens)
+            if earlier.ending == "abort" and request.streams and prompt == tuple(request.theirs.origin_input_ids):
+                request.turn, request.text = turn_of(request.op, prompt, request.turn.stop_tokens), list(prompt)
+
     def hear(self, message: Message) -> None:
         if isinstance(message, io_struct.AbortReq):
             self._take(traffic.Sent(message.rid, (), "abort", (message.finished_reason or {}).get("message", "")))
@@ -111,6 +125,7 @@ class Clients:
 
     def _take(self, sent: traffic.Sent) -> None:
         request = self.requests[sent.request]
+        self.announce_all()
         self.announce(sent.request)
         self.log.note(sent)
         request.received += sent.tokens

@@ -16,6 +16,7 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
+from sglang.srt import server_args
 from sglang.srt.arg_groups import mamba_hook
 from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.distributed import bootstrap
@@ -33,7 +34,8 @@ from radixspec.differential.adapter.hardware import kernels, machine, standins
 from radixspec.differential.adapter.stack import TYPES, Stack
 from radixspec.differential.adapter.theirs import Arguments, Params, Server
 from radixspec.differential.errors import REFUSED_LAUNCH, NotOffered
-from radixspec.differential.formats.launch import Flags, Launch, Variables
+from radixspec.differential.formats.files import digest_of
+from radixspec.differential.formats.launch import Flags, Launch, Model, Variables
 from radixspec.models.serving.scheduling import END_OF_TEXT, Scheduling
 from radixspec.models.state import SWA
 
@@ -47,6 +49,7 @@ FIXED_FLAGS = """
     --log-level error --grammar-backend none --random-seed 0 --host 127.0.0.1 --nccl-port 1 --mem-fraction-static 0.8
     --hicache-io-backend direct --hicache-mem-layout page_first_direct
 """.split()  # noqa: SIM905
+_MODELS = tempfile.TemporaryDirectory(prefix="radixspec-")
 _CACHE_GROUPS = ("Memory", "Schedule")
 _CACHE_WORDS = ("radix", "hicache", "mamba", "checkpoints", "thinking-cache", "kv-events")
 
@@ -63,10 +66,20 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+@cache
+def _folder_of(model: Model) -> Path:
+    """One for each shape, since SGLang remembers what it has read from a path."""
+    folder = Path(_MODELS.name, f"{os.getpid()}-{digest_of(model)}")
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(architecture.config_of(model)))
+    return folder
+
+
 def cache_flags() -> list[str]:
     """The target's own flags of memory and scheduling, and any other whose name speaks of the cache."""
-    groups = (kind for kind in ServerArgs.__mro__ if kind.__name__ in _CACHE_GROUPS)
-    grouped = {name for group in groups for name in vars(group).get("__annotations__", ())}
+    grouped = {
+        name for group in _CACHE_GROUPS for name in getattr(getattr(server_args, group, None), "__annotations__", ())
+    }
     flags = {f"--{name.replace('_', '-')}" for name in grouped} & _parser()._option_string_actions.keys()
     flags |= {flag for flag in _parser()._option_string_actions if any(word in flag for word in _CACHE_WORDS)}
     return sorted(flags - set(FIXED_FLAGS))
@@ -87,8 +100,6 @@ def launched(launch: Launch, device: str) -> Iterator[Callable[[str], Served]]:
         raise NotOffered("a served driver for CUDA")
     with ExitStack() as undo:
         folder = Path(undo.enter_context(tempfile.TemporaryDirectory(prefix="radixspec-")))
-        shape = architecture.config_of(launch.model)
-        (folder / "config.json").write_text(json.dumps(shape))
         for standing_in in (
             torch.inference_mode(),
             patch.dict(os.environ, launch.variables | machine.variables(folder) | {"SGLANG_INVARIANT_CHECK": "2"}),
@@ -110,11 +121,10 @@ def launched(launch: Launch, device: str) -> Iterator[Callable[[str], Served]]:
         undo.callback(reset_context)
         reset_context()
         with _refusals():
-            words = ["--model-path", str(folder), *FIXED_FLAGS, *launch.arguments]
+            words = ["--model-path", str(_folder_of(launch.model)), *FIXED_FLAGS, *launch.arguments]
             arguments = ServerArgs.from_cli_args(_parser().parse_args(words))
             arguments.resolve_once()
             arguments.check_server_args()
-        publish(arguments, role="scheduler", ranks=SpawnRanks(world_rank=0, gpu_id=0))
         yield partial(_start, launch, arguments, folder, undo)
 
 
@@ -130,6 +140,7 @@ def _once(call: Callable[..., None]) -> Callable[..., None]:
 def _start(launch: Launch, arguments: Arguments, folder: Path, undo: ExitStack, core: str) -> Served:
     loop, storage = undo.enter_context(Loop()), folder / core
     storage.mkdir()
+    publish(arguments, role="scheduler", ranks=SpawnRanks(world_rank=0, gpu_id=0))
     ports = PortArgs.init_new(arguments)
     with (
         patch.object(

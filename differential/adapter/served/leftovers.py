@@ -5,6 +5,7 @@ from __future__ import annotations
 import queue
 from collections import deque
 from collections.abc import Collection, Iterator
+from functools import cache
 
 from sglang.srt.managers.req import Req
 from sglang.srt.managers.schedule_batch import ScheduleBatch
@@ -13,6 +14,7 @@ from radixspec.differential.adapter.theirs import Server
 from radixspec.invariants.traffic import Leftover
 
 _CONTAINERS = (dict, list, set, frozenset, tuple, deque)
+_SETTINGS_AND_LAYERS = tuple(f"sglang.srt.{it}" for it in ("configs", "server_args", "runtime_context", "layers"))
 
 
 def leftovers(server: Server, ended: Collection[str]) -> list[Leftover]:
@@ -24,11 +26,22 @@ def leftovers(server: Server, ended: Collection[str]) -> list[Leftover]:
         if name in ended and is_in_a_table:
             found.setdefault(place, Leftover(name, place))
         for item, attribute in _parts(owner) if name is None else ():
-            if isinstance(item, str) or id(item) not in seen:
+            if item in ended if isinstance(item, str) else _can_hold(type(item)) and id(item) not in seen:
                 seen.add(id(item))
                 own_place = f"{type(owner).__name__}.{attribute}" if attribute and not is_in_a_table else place
                 waiting.append((item, own_place, is_in_a_table or not attribute))
     return [found[place] for place in sorted(found)]
+
+
+@cache
+def _can_hold(kind: type) -> bool:
+    is_theirs = kind.__module__.startswith("sglang.") and not kind.__module__.startswith(_SETTINGS_AND_LAYERS)
+    return is_theirs or issubclass(kind, (*_CONTAINERS, queue.Queue))
+
+
+@cache
+def _slots(kind: type) -> list[str]:
+    return [name for each in kind.__mro__ for name in getattr(each, "__slots__", ())]
 
 
 def _parts(owner: object) -> Iterator[tuple[object, str]]:
@@ -38,9 +51,10 @@ def _parts(owner: object) -> Iterator[tuple[object, str]]:
         return
     if isinstance(owner, queue.Queue):
         owner = owner.queue
+    elif isinstance(owner, Collection) and not isinstance(owner, _CONTAINERS):
+        owner = list(owner)  # one of SGLang's own may drop its items lazily
     if isinstance(owner, _CONTAINERS):
         yield from ((item, "") for item in (*owner, *(owner.values() if isinstance(owner, dict) else ())))
     if type(owner).__module__.startswith("sglang."):
-        slots = (name for kind in type(owner).__mro__ for name in getattr(kind, "__slots__", ()))
-        fields = getattr(owner, "__dict__", {}) | {name: getattr(owner, name, None) for name in slots}
+        fields = getattr(owner, "__dict__", {}) | {name: getattr(owner, name, None) for name in _slots(type(owner))}
         yield from ((item, name) for name, item in fields.items())

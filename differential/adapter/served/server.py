@@ -40,6 +40,8 @@ _QUIET = (
     on.Eviction,
     on.Poll,
     on.NextChunk,
+    on.Enqueue,
+    traffic.Asked,
     traffic.Planning,
     traffic.Planned,
     traffic.Processing,
@@ -227,4 +229,4 @@ class Served:
 
 
 def _are_quiet(events: list[Event]) -> bool:
-    return all(isinstance(event, _QUIET) for event in on.flatten(events))
+    return all(isinstance(it, _QUIET) and getattr(it, "ending", None) is None for it in on.flatten(events))

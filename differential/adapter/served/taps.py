@@ -88,17 +88,12 @@ class Taps:
             holders[self.turns.get(session, f"session {session}")] = snapshot.Holder(slot.kv, slot.lock)
         return holders
 
-    def _announce(self) -> None:
-        for name, request in self.clients.requests.items():
-            if request.theirs is not None:
-                self.clients.announce(name)
-
     def after_inputs(self) -> None:
-        self._announce()
+        self.clients.announce_all()
         self.look("arrive")
 
     def made(self, call: Call, request: Req, *args: Params, **kwargs: Params) -> None:
-        self._announce()
+        self.clients.announce_all()
         call(request, *args, **kwargs)
         self.clients.requests[request.rid].theirs = request
         self.waiting.watch(request)
@@ -182,6 +177,7 @@ class Taps:
         call(batch)
 
     def retracted(self, call: Call, request: Req) -> None:
+        self.clients.announce_all()
         own = self.clients.requests[request.rid]
         del own.text[len(own.turn.prompt) + len(own.received) :]  # a token that is still on its way is dropped
         self.log.note(on.Retract(request.rid, len(own.text)))
@@ -207,6 +203,6 @@ class Taps:
         return is_kept
 
     def close(self, call: Call, session: str) -> Result:
-        self._announce()
+        self.clients.announce_all()
         self.log.note(events.CloseSession(session))
         return call(session)
