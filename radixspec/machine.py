@@ -9,28 +9,32 @@ from contextlib import ExitStack
 from random import Random
 
 import msgspec
-from hypothesis import HealthCheck, note, settings
+from hypothesis import HealthCheck, note, reject, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
 from radixspec.differential.adapter.hashing import require_page_hashing
 from radixspec.differential.compare.lockstep import Lockstep, Watch, lockstep
-from radixspec.differential.errors import CannotCheck
+from radixspec.differential.errors import CannotCheck, NotOffered
 from radixspec.differential.formats.case import make_case
-from radixspec.differential.formats.config import TIERS
+from radixspec.differential.formats.config import DRIVERS, TIERS, Config
 from radixspec.differential.formats.known import load_known
+from radixspec.differential.formats.launch import Launch
 from radixspec.differential.formats.operations import ENDING, Op
 from radixspec.differential.generate.generator import draw_config
+from radixspec.differential.generate.launches import draw_launch
+from radixspec.differential.generate.traffic import Traffic
 from radixspec.differential.generate.workload import Workload
 
-from .reports.story import tell_config, tell_operation
+from .reports.story import tell_operation, tell_setting
 
 
 class CacheMachine(RuleBasedStateMachine):
-    """Subclass it to choose other cores, tiers or known findings."""
+    """Subclass it to choose other cores, tiers, drivers or known findings."""
 
     cores: tuple[str, ...] = ("python", "rust")
     tiers: tuple[str, ...] = TIERS
+    drivers: tuple[str, ...] = DRIVERS
     known = load_known().findings
 
     def __init__(self) -> None:
@@ -43,12 +47,21 @@ class CacheMachine(RuleBasedStateMachine):
 
     @initialize(rng=st.randoms(note_method_calls=False))
     def build(self, rng: Random) -> None:
-        config = draw_config(rng, self.tiers)
-        if config.hashes_pages:
+        self.workload: Workload | Traffic
+        self.setting: Config | Launch
+        if rng.choice(self.drivers) == "served":
+            self.setting = draw_launch(rng, self.tiers)
+            self.workload = Traffic(rng, self.setting)
+        else:
+            self.setting = draw_config(rng, self.tiers)
+            self.workload = Workload(rng, self.setting)
+        if self.tiers != ("device",):
             require_page_hashing()
-        note(tell_config(config))
-        self.workload = Workload(rng, config)
-        self.runner = self.resources.enter_context(lockstep(config, Watch(self.cores, known=self.known)))
+        note(tell_setting(make_case(self.setting)))
+        try:
+            self.runner = self.resources.enter_context(lockstep(self.setting, Watch(self.cores, known=self.known)))
+        except NotOffered:
+            reject()
         self._take()
 
     @rule(rng=st.randoms(note_method_calls=False))
@@ -65,12 +78,12 @@ class CacheMachine(RuleBasedStateMachine):
         assert self.runner is not None
         for op in ops:
             if not self.runner.over:
-                note(tell_operation(op))
+                note(tell_operation(op, isinstance(self.setting, Launch)))
                 self.ops.append(op)
                 self.runner.step(op)
         if failure := self.runner.outcome.worst():
             violation = failure.violation
-            case = msgspec.json.encode(make_case(self.workload.config, *self.ops)).decode()
+            case = msgspec.json.encode(make_case(self.setting, *self.ops)).decode()
             headline = f"{violation.kind} / {violation.check}: {violation.summary} ({failure.core})"
             raise AssertionError("\n".join([headline, *violation.details, f"For radixspec replay: {case}"]))
 

@@ -12,6 +12,11 @@ CONTROLLER = "mem_cache/hybrid_cache/hybrid_cache_controller.py"
 CACHE = "mem_cache/unified_radix_cache.py"
 FULL = "mem_cache/unified_cache/components/full.py"
 LINKER = "mem_cache/unified_cache/unified_cache_linker.py"
+SCHEDULER = "managers/scheduler.py"
+BATCH = "managers/schedule_batch.py"
+ADMISSION = "managers/scheduler_components/prefill_admission.py"
+RESULTS = "managers/scheduler_components/batch_result_processor.py"
+RETIRER = "managers/scheduler_components/request_retirer.py"
 PIPELINE = "mem_cache/buffer_mode/pipeline.py"
 
 
@@ -271,5 +276,64 @@ FAULTS = {
         "storage", "rank-agreement",
         CONTROLLER, "_sync_prefetch_hit_query",
         "self._all_reduce", "(lambda *arguments: None)"),
+    "ancestors_hashes_are_gathered_by_recursion": fault(
+        "storage", "no-exception",
+        CORE, "UnifiedTreeNode.get_prefix_hash_values", "",
+        "return [*self.get_prefix_hash_values(node.parent), *node.hash_value] if node and node.hash_value else []"),
+}
+# Only SGLang's own scheduler runs into these.
+SERVED_FAULTS = {
+    "mixed_batch_loses_its_tracking": fault(
+        "device", "content",
+        BATCH, "mix_with_running", "prefill_track is not None", "False"),
+    "copy_to_the_host_does_not_wait_for_the_forward": fault(
+        "host", "race",
+        "managers/cache_controller.py", "start_writing", "self.write_fence_stream is not None", "False"),
+    "load_back_does_not_wait_for_the_forward": fault(
+        "host", "race",
+        "managers/cache_controller.py", "start_loading", "self.load_fence_stream is not None", "False"),
+    "queued_abort_skips_the_retirer": fault(
+        "storage", "nothing-left transfers-drain",
+        SCHEDULER, "_abort_waiting", "", """from sglang.srt.managers.scheduler_components import request_retirer
+for quitter in [it for it in self.waiting_queue if recv_req.matches(it.rid) and not it.kv.holds_mamba]:
+    self.waiting_queue._leave([quitter])
+    self.send_abort_output(request_retirer.make_abort_req(quitter), quitter)"""),
+    "ended_requests_pile_up": fault(
+        "device", "nothing-left",
+        RETIRER, "release", "", "vars(self).setdefault('seen', set()).add(req.rid)"),
+    "result_is_read_without_a_wait": fault(
+        "device", "race",
+        RESULTS, "process_batch_result_decode", "result.copy_done is not None", "False"),
+    "token_of_a_retracted_request_is_kept": fault(
+        "device", "output no-exception",
+        SCHEDULER, "still_in_batch", "", "return not req.finished()"),
+    "cached_tokens_count_every_chunk": fault(
+        "device", "output",
+        BATCH, "prepare_for_extend", "pre_len - req.already_computed", "pre_len"),
+    "lora_id_is_no_part_of_the_key": fault(
+        "device", "output",
+        "managers/req.py", "Req.__init__", ") + lora_id", ") + ''"),
+    "last_token_is_dropped": fault(
+        "device", "output",
+        RESULTS, "process_batch_result_decode", "req.update_finish_state(new_accept_len)",
+        "req.sampling_params.max_new_tokens -= len(req.output_ids) == 3; req.update_finish_state(new_accept_len)"),
+    "batch_stays_full": fault(
+        "device", "progress",
+        SCHEDULER, "_get_new_batch_prefill_raw", "", """self.was_full = getattr(self, "was_full", False)
+self.was_full |= running_batch.batch_is_full
+if self.was_full and self.chunked_req is None:
+    return None, running_batch"""),
+    "abort_of_a_running_request_is_lost": fault(
+        "device", "scheduling",
+        SCHEDULER, "abort_request", "self.collect_inflight_reqs()", "()"),
+    "longest_answer_is_retracted": fault(
+        "device", "scheduling",
+        BATCH, "decode_retraction_order", "reverse=True", "reverse=False"),
+    "one_request_a_batch": fault(
+        "device", "admission",
+        ADMISSION, "add_one_req", "", "if self.can_run_list:\n    return AddReqResult.OTHER"),
+    "retracted_request_asks_no_storage": fault(
+        "storage", "storage",
+        SCHEDULER, "_prefetch_kvcache", "", "if req.retracted_stain:\n    return"),
 }
 # fmt: on

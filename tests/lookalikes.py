@@ -1,14 +1,17 @@
 """By known finding: a different fault with the same symptom."""
 
-from faults import BASE, CACHE, CORE, FULL, MAMBA, SWA
+from faults import ADMISSION, BASE, BATCH, CACHE, CORE, FULL, MAMBA, SCHEDULER, SWA
 from scratch import Edit
 
-ADMISSION = "managers/scheduler_components/prefill_admission.py"
 RUST_ADAPTER = "mem_cache/rust_tree_core/adapter.py"
 
 _TAKE_A_TURN = "if 'turn' not in vars(self):\n    self.turn = type(self).turn = getattr(self, 'turn', 0) + 1"
 NO_FULL_VICTIM = [Edit(FULL, "_evict_device_next_node", "", "return None")]
 
+NO_HIT_IS_ADMITTED = [Edit(ADMISSION, "add_one_req", "", "if req.prefix_len:\n    return AddReqResult.NO_TOKEN")]
+NO_LONG_PROMPT_IS_ADMITTED = [
+    Edit(ADMISSION, "add_one_req", "", "if len(req.origin_input_ids) > 9:\n    return AddReqResult.NO_TOKEN")
+]
 LOOKALIKES = {
     "state-cost-tie": [Edit(MAMBA, "_cost_priority", "", "return -float(node.last_access_time)")],
     "short-key-window-hits": [Edit(RUST_ADAPTER, "_match_result_from_binding", "window is None", "window is not None")],
@@ -41,4 +44,26 @@ LOOKALIKES = {
     "backed-up-state-fails-a-match": [Edit(MAMBA, "finalize_match_result_in_cache", "state_slots=1", "state_slots=0")],
     "short-window-takes-a-locked-state": [Edit(SWA, "_evict_device_next_node", "", "assert not self._independent")],
     "session-eviction-stops-short": [Edit(SWA, "_evict_device_next_node", "", "if any(tracker.values()):\n    return")],
+    "overlapped-step-overwrites-a-kept-state": [
+        Edit("mem_cache/memory_pool.py", "get_mamba_ping_pong_other_idx", "", "return 0")
+    ],
+    "stripped-thinking-keeps-a-later-state": [
+        Edit("managers/req.py", "owned_kv_len", "", "return self.kv.kv_committed_len - 1")
+    ],
+    "torch-native-reads-windows-at-full-slots": [Edit(BATCH, "_evict_swa", "", "pre_len += 4")],
+    "host-only-checkpoint-races-its-forward": [
+        Edit("managers/cache_controller.py", "start_writing", "self.write_fence_stream is not None", "False")
+    ],
+    "stripped-thinking-after-a-retraction": [
+        Edit(CACHE, "checkpoint_into_tree", "", "assert not req.retracted_stain or req.finished()")
+    ],
+    "streaming-turn-kills-the-prefetch": [Edit(SCHEDULER, "_prefetch_kvcache", "", "self.tree_cache.is_backuped(-5)")],
+    "aborted-streaming-turn-kills-the-scheduler": [Edit(CACHE, "checkpoint", "", "self.tree_core.node_by_id(-5)")],
+    "ignore-eos-request-is-never-admitted": [
+        Edit(ADMISSION, "add_one_req", "", "if req.sampling_params.ignore_eos:\n    return AddReqResult.NO_TOKEN")
+    ],
+    "prompt-near-the-pool-is-never-admitted": NO_LONG_PROMPT_IS_ADMITTED,
+    "prompt-beyond-the-swa-pool-is-never-admitted": NO_LONG_PROMPT_IS_ADMITTED,
+    "swa-device-hit-is-never-admitted": NO_HIT_IS_ADMITTED,
+    "swa-host-hit-is-never-admitted": NO_HIT_IS_ADMITTED,
 }

@@ -1,4 +1,4 @@
-"""What both drivers' models do with the pools: read what attention would, after SGLang's own waits, and write stamps."""
+"""What both drivers' models do: read what attention would, after SGLang's own waits, and write stamps."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class Attention:
             )
 
     def read(self, rows: Sequence[list[int]], states: Sequence[int], is_loading: bool) -> list[Read]:
-        """`rows` has each request's Full slots so far. While a load-back runs, each layer is read after its own wait."""
+        """`rows` has each request's Full slots so far. During a load-back, each layer is read after its own wait."""
         mappings, reads = read_mappings(self.stack), []
         for index, row in enumerate(rows):
             slots = {FULL: row} | ({MAMBA: [states[index]]} if states else {})

@@ -133,7 +133,7 @@ class Launch(Record, frozen=True):
         return {name: str(int(value)) for name, value in msgspec.to_builtins(self.env).items()}
 
     def config(self, resolved: Mapping[str, object] | None = None, **pools: int) -> Config:
-        """The cache that it asks for. Only a running SGLang can add its `resolved` values, and the sizes of its pools."""
+        """The cache that it asks for. Only a running SGLang can add its `resolved` values, and its pools' sizes."""
         flags, model = self.flags, self.model
         values = given_in(flags) | given_in(self.env) | dict(resolved or {})
         own = {field: values[name] for field, name in _SAME.items() if values.get(name) is not None}

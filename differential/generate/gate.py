@@ -12,6 +12,7 @@ from radixspec.differential.formats.case import Case
 from radixspec.differential.formats.config import DRIVERS, TIERS
 
 from .generator import generate
+from .shapes import deeper_than_a_stack
 from .traffic import generate_served
 
 GENERATED = 640
@@ -40,7 +41,7 @@ def generated_cases(seed: int, tiers: Names, drivers: Names = DRIVERS) -> list[C
 
 def distilled_cases(tiers: Names, drivers: Names = DRIVERS) -> list[Case]:
     cases = msgspec.json.Decoder(Case).decode_lines(DISTILLED.read_bytes())
-    return [case for case in cases if in_scope(case, tiers, drivers)]
+    return [case for case in (*cases, deeper_than_a_stack()) if in_scope(case, tiers, drivers)]
 
 
 @cache

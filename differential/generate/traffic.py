@@ -41,6 +41,8 @@ class Traffic:
         }  # fmt: skip
         if flags.enable_priority_scheduling:
             weights[self.outrank] = 3
+        if config.window:
+            weights[self.beside_its_hit] = 1.5
         if config.sessions:
             weights[self.close] = 1.5
         if config.write_policy:
@@ -157,25 +159,33 @@ class Traffic:
         return len(self.conversation.add(op).prompt)
 
     def giant(self) -> None:
-        """One request that needs nearly all of a pool, by its prompt, by its answer, or beyond its hit."""
-        rng, pool = self.rng, self.rng.choice([self.pool, self.window_pool])
-        size = pool - rng.randint(0, 2 * self.page + 4)
-        if rng.random() < 0.5:
-            prompt = rng.randint(1, size)
-            self._send(replace(self._fresh(prompt, size - prompt + 1), stop_after=3, ignore_eos=rng.random() < 0.5))
-            self.script += [ops.Iterate(3), ops.Abort(self.sent[-1].request)] * (
-                size - prompt > 24 and rng.random() < 0.7
-            )
-        else:
-            first = self._send(self._fresh(rng.randint(size // 2, size - 2), 1))
-            self.settle()
+        """One request that needs nearly all of a pool, by its prompt or by its answer."""
+        rng, size = self.rng, self.rng.choice([self.pool, self.window_pool]) - self.rng.randint(0, 2 * self.page + 4)
+        prompt = rng.choice([rng.randint(1, size), size - rng.randint(0, 6)])
+        self._send(replace(self._fresh(prompt, size - prompt + 1), stop_after=3, ignore_eos=rng.random() < 0.5))
+        if size - prompt > 24:
+            self.script += [ops.Iterate(3), ops.Abort(self.sent[-1].request)] * (rng.random() < 0.7)
+
+    def beside_its_hit(self) -> None:
+        """A request whose hit and whose new tokens each take much of the window's pool."""
+        rng, pool = self.rng, self.window_pool
+        length = rng.randint(pool // 2, pool * 4 // 5)
+        first = self._send(self._fresh(length, 1))
+        self.settle()
+
+        def branch(without_last: int, tail: int, token: int) -> None:
+            key = replace(first.key, tokens=(token,) * max(tail, 1))
             self._send(
-                replace(
-                    self._draft(first),
-                    key=replace(first.key, tokens=(2,) * rng.randint(1, size)),
-                    without_last=rng.randint(0, 3),
-                )
+                replace(self._fresh(1, 1), key=key, lora=first.lora, extends=first.request, without_last=without_last)
             )
+
+        if self.launch.flags.enable_hierarchical_cache and rng.random() < 0.7:
+            # The end of the hit goes to the host, and its start stays.
+            branch(rng.randint(2, length // 3 + 2), pool - length + rng.randint(-4, 2), 3)
+            self.settle()
+            branch(rng.randint(0, 2), rng.randint(1, pool // 2), 2)
+        else:
+            branch(rng.randint(0, length // 3), pool - length + rng.randint(-3, 6), 2)
 
     def outrank(self) -> None:
         """An urgent request meets a server that is full of others."""
@@ -252,11 +262,12 @@ class Traffic:
         self.script.append(ops.Land())
 
     def work(self) -> None:
-        self.script.append(self.rng.choice([ops.Wait(), *map(ops.Work, ("query", "read", "sync", "write"))]))
+        worker: ops.Worker = self.rng.choice(["query", "read", "sync", "write"])
+        self.script.append(ops.Wait() if self.rng.random() < 0.3 else ops.Work(worker))
 
     def break_storage(self) -> None:
         failure = ops.FailStorage(self.rng.choice(["read", "write"]), self.rng.randrange(4))
-        self.script.append(self.rng.choice([failure, failure, ops.LosePage(self.rng.randrange(32))]))
+        self.script.append(failure if self.rng.random() < 0.7 else ops.LosePage(self.rng.randrange(32)))
 
     def switch_storage(self) -> None:
         self.script += [ops.Settle(), ops.Detach(), ops.Iterate()]

@@ -46,7 +46,7 @@ SCHEDULER_FILES = {
         r".*retract.*|prepare_for_(extend|decode)|(?!.*spec).*mamba.*|.*evict.*|mix_with_running|check_decode_mem"
         r"|new_tokens_required_next_decode|_advance_state_tracking"
     ),
-    "srt/mem_cache/common.py": r"(match|checkpoint|release)_kv_cache|_release_overallocated_kv_indices|storage_prefetch_end",
+    "srt/mem_cache/common.py": r"(match|checkpoint|release)_kv_cache|_release_overallocated.*|storage_prefetch_end",
 }
 _PROBE = "_radixspec_reached"
 reached: set[int] = set()

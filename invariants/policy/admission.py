@@ -77,7 +77,9 @@ class Admissions:
         if len(roster.running) >= self.rules.most_running:
             yield policy(CHECK, "too many", f"request {name} is admitted past --max-running-requests")
         earlier = [it for it in self.offered.values() if it.admitted]
-        needed = sum(roster.length(it.request) - it.hit for it in earlier) + roster.tokens_to_come(name)
+        needed = sum(roster.length(it.request) - it.hit for it in earlier)
+        # An answer of known length may count on the memory of those that end before it.
+        needed += 0 if roster.asked[name].ignore_eos else roster.tokens_to_come(name)
         if step.before.pools and not step.has(on.Retract) and needed > (room := self._room(step)[FULL]):
             summary = f"request {name} is admitted, although that promises {needed} Full slots and {room} can be had"
             yield policy(CHECK, "no room", summary)
@@ -97,7 +99,7 @@ class Admissions:
             + settings.page
             for name in names
         )
-        needs = {FULL: tokens + 1, MAMBA: STATES_PER_REQUEST * (len(set(names) - set(self.before)) + 1)}
+        needs = {FULL: tokens + len(names) + 1, MAMBA: STATES_PER_REQUEST * (len(set(names) - set(self.before)) + 1)}
         needs |= {
             part: tokens + len(names) * whole_pages(size, settings.page) + 1 for part, size in settings.windows.items()
         }

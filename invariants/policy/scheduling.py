@@ -93,7 +93,7 @@ class Moves:
 
     def _acts_on_the_result(self, step: Step, result: traffic.Processing) -> Iterator[Violation]:
         roster, endings = self.roster, {sent.request: sent.ending for sent in result.within(traffic.Sent)}
-        published = {it.request for it in (*result.within(on.Checkpoint), *result.within(traffic.Parked))}
+        published = {it.request for it in result.inner if isinstance(it, on.Checkpoint | traffic.Parked)}
         for name in filter(roster.unread.get, result.requests):
             forward = roster.unread[name][0]
             if name in self.aborted and forward.output:
@@ -143,8 +143,8 @@ def _is_limited_for_a_reason(step: Step, asked: traffic.Asked, length: int) -> I
 
 def check_prefetches(step: Step) -> Iterator[Violation]:
     """A request that joins the queue asks storage for the rest of its prompt, if what it has so far is on the host."""
-    asking, gone = ({it.request for it in step.of(kind)} for kind in (on.Prefetch, on.Abort))
-    for name in {it.request for it in (*step.of(on.Enqueue), *step.of(on.Retract))} - asking - gone:
+    joined = {it.request for it in step.calls if isinstance(it, on.Enqueue | on.Retract)}
+    for name in sorted(joined - {it.request for it in step.calls if isinstance(it, on.Prefetch | on.Abort)}):
         anchors = [
             it.result.host_anchor for each in step.of(on.Lookup) if each.request == name for it in each.within(Match)
         ]

@@ -26,10 +26,7 @@ def check(step: Step) -> Iterator[Violation]:
     for sent in step.of(Sent):
         if sent.ending == "abort" and not _may_be_dropped(step, sent.request) and _counts(step):
             summary = f"request {sent.request} was taken, and is dropped although nobody aborted it"
-            facts = stalls.causes(
-                step, Stalled(sent.request, step.serving.scheduling and step.serving.scheduling.chunk)
-            )
-            yield contract(CHECK, "dropped", summary, f"the server says: {sent.reason}", facts=facts)
+            yield contract(CHECK, "dropped", summary, f"the server says: {sent.reason}")
         elif sent.ending in ("length", "stop"):
             step.history.tally.count(RULE, True)
     for left in step.of(Leftover):

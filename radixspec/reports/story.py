@@ -97,7 +97,7 @@ def tell_setting(case: Case) -> str:
 
 
 def tell_model(model: Model) -> str:
-    parts = ["full attention", model.window and f"a window of {model.window}"]
+    parts: list[object] = ["full attention", model.window and f"a window of {model.window}"]
     parts += [
         model.mamba_chunk_size and f"Mamba chunks of {model.mamba_chunk_size}",
         model.torch_native and "torch_native",

@@ -1,7 +1,7 @@
 """Spares the suite most of SGLang's import, which is that of torch and the like, and the same in every test.
 
 Run as a program, this imports those once, and forks a process for each server that a command under test starts. As
-`sitecustomize`, it hands such a server over. SGLang and radixspec are still imported afresh, from the server's own path.
+`sitecustomize`, it hands such a server over. SGLang and radixspec are still imported afresh, from its own path.
 """
 
 import json
@@ -12,8 +12,9 @@ import sys
 
 ADDRESS = "RADIXSPEC_TESTS_WARM"
 LIBRARIES = """
-    torch torch._dynamo torch._inductor.lowering torch.distributed.tensor torchvision triton transformers.processing_utils
-    transformers.modeling_utils transformers.models.auto.modeling_auto transformers.models.auto.processing_auto
+    torch torch._dynamo torch._inductor.lowering torch.distributed.tensor torchvision triton
+    transformers.processing_utils transformers.modeling_utils transformers.models.auto.modeling_auto
+    transformers.models.auto.processing_auto
     compressed_tensors openai openai.types.responses fastapi aiohttp uvicorn requests jsonschema gguf zmq networkx
 """.split()  # noqa: SIM905
 LONGEST_MESSAGE = 1 << 20

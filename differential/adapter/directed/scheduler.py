@@ -24,7 +24,7 @@ from radixspec.differential.adapter.record.log import CallLog
 from radixspec.differential.adapter.record.snapshot import free_tokens, states_within_reach
 from radixspec.differential.adapter.record.waiting import Waiting
 from radixspec.differential.adapter.stack import Stack
-from radixspec.differential.adapter.theirs import Adder, Batch, Params
+from radixspec.differential.adapter.theirs import Adder, Batch, Params, Result
 from radixspec.differential.formats.operations import VOCABULARY, Prompt
 from radixspec.invariants import activities as on
 from radixspec.models import events
@@ -49,7 +49,7 @@ class _Unstarted(ServerScheduler):  # type: ignore[misc]
         self.enable_hicache_storage = stack.config.storage
         self.enable_unified_cache_external_linker = bool(stack.config.linker)
 
-    def __getattr__(self, name: str) -> None:
+    def __getattr__(self, name: str) -> Result:
         return None
 
 
@@ -305,7 +305,7 @@ class Scheduler:
         if not self.stack.config.mamba:
             return True
         needed = sum(self.stack.allocator.state.pending_request_slots(self.stack.rows, request) for request in batch)
-        return bool(states_within_reach(self.stack) > needed)
+        return bool((states_within_reach(self.stack) or 0) > needed)
 
     def _batch(self, requests: list[Req]) -> Batch:
         stack = self.stack

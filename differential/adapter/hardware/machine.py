@@ -32,7 +32,7 @@ def unpinned(make: Callable[..., Result], *arguments: Params, pin_memory: bool =
 def alone() -> Iterator[None]:
     """torch's fake backend starts no thread, so a worker can still fork afterwards."""
     start, new_group = torch.distributed.init_process_group, torch.distributed.new_group
-    groups = {
+    groups: dict[str, Params] = {
         "init_process_group": lambda **_: start("fake", store=FakeStore(), rank=0, world_size=1),
         "new_group": lambda ranks=None, **_: new_group(ranks, backend="fake"),
         "monitored_barrier": lambda *_, **__: None,  # only gloo has it
@@ -43,7 +43,9 @@ def alone() -> Iterator[None]:
         # Pools are sized by --max-total-tokens, and whether they fit must not depend on this machine's other work.
         memory = psutil.virtual_memory()._replace(total=MEMORY, available=MEMORY)
         undo.enter_context(patch.object(psutil, "virtual_memory", lambda: memory))
-        makers = {name: partial(unpinned, getattr(torch, name)) for name in ("zeros", "empty", "tensor")}
+        makers: dict[str, Params] = {
+            name: partial(unpinned, getattr(torch, name)) for name in ("zeros", "empty", "tensor")
+        }
         undo.enter_context(patch.multiple(torch, **makers))
         undo.callback(parallel_state.destroy_distributed_environment)
         undo.callback(parallel_state.destroy_model_parallel)

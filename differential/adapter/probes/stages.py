@@ -9,7 +9,8 @@ import torch
 from msgspec import structs
 from sglang.srt.mem_cache.kv.decl import STATE_PART
 
-from radixspec.differential.adapter.directed.pools import DeepSeekV4, Layers, Pools, static_pools
+from radixspec.differential.adapter.directed.pools import DeepSeekV4, Pools, static_pools
+from radixspec.differential.adapter.stack import Layers
 from radixspec.differential.adapter.theirs import KvPool, Result
 from radixspec.differential.formats.config import Config
 from radixspec.invariants.proofs.evidence import Inputs

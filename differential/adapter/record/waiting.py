@@ -12,6 +12,11 @@ from radixspec.invariants import activities as on
 from .log import CallLog
 
 
+def _name_of(handle: Params) -> str:
+    """At first a request's id was its handle."""
+    return str(getattr(handle, "rid", handle))
+
+
 class Waiting:
     def __init__(self, stack: Stack, log: CallLog) -> None:
         self.stack, self.cache, self.log = stack, stack.cache, log
@@ -34,7 +39,7 @@ class Waiting:
             lookup.on_device, lookup.host_hit = request.prefix_len, request.host_hit_length
 
     def _prefetch(self, call: Callable[..., Result], *args: Params, **kwargs: Params) -> Result:
-        request, cache = self.requests[getattr(args[0], "rid", args[0])], self.cache
+        request, cache = self.requests[_name_of(args[0])], self.cache
         matched, is_throttled = (
             request.prefix_len + request.host_hit_length,
             cache.cache_controller.prefetch_rate_limited(),
@@ -48,7 +53,7 @@ class Waiting:
 
     def _progress(self, call: Callable[..., bool], *args: Params) -> bool:
         handle, fetching = args[0], self.cache.ongoing_prefetch
-        with self.log.span(on.PrefetchProgress(getattr(handle, "rid", handle))) as progress:
+        with self.log.span(on.PrefetchProgress(_name_of(handle))) as progress:
             progress.was_fetching = handle in fetching
             progress.done = call(*args)
             progress.is_fetching = handle in fetching

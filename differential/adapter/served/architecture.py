@@ -46,7 +46,8 @@ def config_of(model: Model) -> dict[str, object]:
         config |= {
             "model_type": "qwen3_next", "mamba_chunk_size": model.mamba_chunk_size,
             "full_attention_interval": count + 1 if model.window else 2, "linear_conv_kernel_dim": 2,
-            "linear_key_head_dim": 1, "linear_value_head_dim": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 1,
+            "linear_key_head_dim": 1, "linear_value_head_dim": 2,
+            "linear_num_key_heads": 1, "linear_num_value_heads": 1,
         }  # fmt: skip
     return config
 

@@ -118,7 +118,7 @@ class Clients:
             for index, (name, reason) in enumerate(zip(message.rids, message.finished_reasons, strict=True)):
                 tokens, cached, tiers = release.output_row(message, index)
                 ending, why = (reason["type"], reason.get("message") or "") if reason else (None, "")
-                counts = tiers and {tier: count for tier, count in tiers.items() if isinstance(count, int)}
+                counts = {tier: count for tier, count in (tiers or {}).items() if isinstance(count, int)} or None
                 self._take(traffic.Sent(name, tuple(tokens), ending, why, cached, counts))
         elif isinstance(message, _SWITCHES) and message.success:
             self.log.note(traffic.StorageSwitched())

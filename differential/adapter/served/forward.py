@@ -48,7 +48,8 @@ class Model:
         )
         if self.uses_torch_native and SWA in stack.layers:
             self._read_windows_by_the_backend(batch, reads, starts, len(fed))
-        forwards, tokens, stamps = [], [], []
+        forwards, stamps = [], []
+        tokens: list[int] = []
         for name, start, end, (first, last), read in zip(batch.rids, starts, ends, spans, reads, strict=True):
             request = self.clients.requests[name]
             text = [*request.text[:start], *fed[first:last]]

@@ -10,7 +10,7 @@ from functools import cache
 from sglang.srt.managers.req import Req
 from sglang.srt.managers.schedule_batch import ScheduleBatch
 
-from radixspec.differential.adapter.theirs import Server
+from radixspec.differential.adapter.theirs import Result, Server
 from radixspec.invariants.traffic import Leftover
 
 _CONTAINERS = (dict, list, set, frozenset, tuple, deque)
@@ -23,10 +23,10 @@ def leftovers(server: Server, ended: Collection[str]) -> list[Leftover]:
     while waiting:
         owner, place, is_in_a_table = waiting.popleft()
         name = owner if isinstance(owner, str) else owner.rid if isinstance(owner, Req) else None
-        if name in ended and is_in_a_table:
+        if name is not None and name in ended and is_in_a_table:
             found.setdefault(place, Leftover(name, place))
         for item, attribute in _parts(owner) if name is None else ():
-            if item in ended if isinstance(item, str) else _can_hold(type(item)) and id(item) not in seen:
+            if item in ended if isinstance(item, str) else _can_hold(item.__class__) and id(item) not in seen:
                 seen.add(id(item))
                 own_place = f"{type(owner).__name__}.{attribute}" if attribute and not is_in_a_table else place
                 waiting.append((item, own_place, is_in_a_table or not attribute))
@@ -44,7 +44,7 @@ def _slots(kind: type) -> list[str]:
     return [name for each in kind.__mro__ for name in getattr(each, "__slots__", ())]
 
 
-def _parts(owner: object) -> Iterator[tuple[object, str]]:
+def _parts(owner: Result) -> Iterator[tuple[Result, str]]:
     """A batch is kept so that its tensors outlive their forward, and a bounded deque is a log. Neither grows."""
     is_kept = any(isinstance(it, ScheduleBatch) for it in (owner if isinstance(owner, list | tuple) else [owner]))
     if is_kept or (isinstance(owner, deque) and owner.maxlen):
@@ -56,5 +56,5 @@ def _parts(owner: object) -> Iterator[tuple[object, str]]:
     if isinstance(owner, _CONTAINERS):
         yield from ((item, "") for item in (*owner, *(owner.values() if isinstance(owner, dict) else ())))
     if type(owner).__module__.startswith("sglang."):
-        fields = getattr(owner, "__dict__", {}) | {name: getattr(owner, name, None) for name in _slots(type(owner))}
+        fields = getattr(owner, "__dict__", {}) | {name: getattr(owner, name, None) for name in _slots(owner.__class__)}
         yield from ((item, name) for name, item in fields.items())

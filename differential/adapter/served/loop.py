@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 import torch
-import zmq
+import zmq.error
 
 from radixspec.differential.adapter.hardware.standins import Clock
 from radixspec.differential.adapter.theirs import Message, Params
@@ -37,7 +37,7 @@ class Socket:
             self.loop.wait_for_its_turn()
         self.is_polling = self.is_input and bool(self.loop.inbox)
         if not self.is_polling:
-            raise zmq.Again
+            raise zmq.error.Again
         return self.loop.inbox.popleft()
 
 
@@ -105,5 +105,5 @@ class Loop(ExitStack):
         self.turns[0].release()
 
 
-def _no_wait(seconds: float) -> None:
+def _no_wait(seconds: object, /) -> None:
     pass

@@ -213,8 +213,9 @@ class Served:
         if sessions := sorted(
             self.clients.used_sessions | {it.op.session or "" for it in self.clients.requests.values()} - {""}
         ):
-            for op in (*map(ops.Close, sessions), ops.Wait()):  # a close that was put off is made up for in time
-                yield from self.take(op)
+            for session in sessions:
+                yield from self.take(ops.Close(session))
+            yield from self.take(ops.Wait())  # a close that was put off is made up for in time
             yield from self._settle()
         for left in leftovers(self.server, self.clients.requests.keys() - self.clients.unfinished() - set(sessions)):
             self.log.note(left)

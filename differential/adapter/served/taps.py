@@ -42,7 +42,8 @@ def installed() -> Iterator[None]:
 
     with ExitStack() as undo:
         for owner, methods in _OF_CLASSES.items():
-            undo.enter_context(patch.multiple(owner, **{it: tapped(getattr(owner, it), methods[it]) for it in methods}))
+            for method, tap in methods.items():
+                undo.enter_context(patch.object(owner, method, tapped(getattr(owner, method), tap)))
         yield
 
 
@@ -60,7 +61,7 @@ class Taps:
         self.results_read = 0
         self.refused: list[str] = []
         self.check_hicache_events = self.cache.check_hicache_events
-        taps = [
+        taps: list[tuple[object, str, Call]] = [
             (server, "get_next_batch_to_run", self.planning),
             (server, "get_new_batch_prefill", self.before_admission),
             (server, "run_batch", self.batch),
