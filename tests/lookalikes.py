@@ -25,6 +25,7 @@ LOOKALIKES = {
     "buffer-only-skips-added-state": [Edit(MAMBA, "build_hicache_transfers", "", "return None")],
     "prefetch-drops-fetched-window": [Edit(CORE, "insert_host", "= new_node.id", "= None")],
     "prefetch-starts-before-its-anchor": [Edit(CACHE, "prefetch_from_storage", "", "return None")],
+    "covered-prefetch-is-not-reissued": [Edit(CACHE, "prefetch_from_storage", "", "return None")],
     "prefix-keys-skip-the-anchor": [Edit(CORE, "UnifiedTreeCore.get_prefix_hash_values", "", "return []")],
     "host-only-state-out-of-memory": [Edit(MAMBA, "drive_host_eviction", "", "return")],
     "session-close-order-differs-by-rank": [

@@ -89,6 +89,10 @@ class Prefetches:
             case on.Lookup() if call.request in self.owed and not step.serving.tree.buffer_only:
                 if any(leads_to(self.owed[call.request].key, match.result.best) for match in call.within(Match)):
                     self._settle(step, call.request, is_judged=True)
+            case on.Lookup() if call.request in self.owed and call.on_device >= len(self.owed[call.request].key.units):
+                self.owed[call.request].facts += (
+                    "another request brought the prefix to the device, and it left again",
+                )
             case on.PrefetchProgress(done=True, was_fetching=True) if call.request in self.owed:
                 if self.policy == "best_effort":
                     del self.owed[call.request]  # a request that does not wait is owed nothing
