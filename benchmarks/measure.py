@@ -21,7 +21,7 @@ from peer import statement_share
 
 from radixspec.campaigns.campaign import Campaign
 from radixspec.campaigns.changes import package_of
-from radixspec.differential.formats.case import load_case, make_case, save_case
+from radixspec.differential.formats.case import case_digest, load_case, make_case, save_case, spacing_for
 from radixspec.differential.formats.config import TIERS
 from radixspec.differential.formats.files import digest_of, write_whole
 from radixspec.differential.formats.known import BUNDLED_CASES, load_known
@@ -80,6 +80,11 @@ def lower(seed):
     show_kills("host and storage lines", radixspec("mutate", "--lines", "lower", "--seed", seed)[0])
 
 
+def scheduler(seed):
+    report, _ = radixspec("mutate", "--lines", "scheduler", "--seed", seed)
+    show_kills("the scheduler's lines", report)
+
+
 def device(seed):
     report, _ = radixspec("mutate", "--lines", "device", "--tiers", "device", "--seed", seed)
     show_kills("device-tier lines", report)
@@ -118,6 +123,31 @@ def shrinking(seed):
     print(f"shrunk in: median {statistics.median(seconds):.1f} s, longest {max(seconds):.1f} s")
 
 
+def first_seen(_):
+    """Which of the gate's cases shows each planted fault first. The tests try that one first."""
+    sys.path.insert(0, str(HERE.parent / "tests"))
+    from faults import FAULTS, SERVED_FAULTS
+    from scratch import switched_sglang
+
+    path, faults = HERE.parent / "tests" / "first_seen.json", FAULTS | SERVED_FAULTS
+    copy, switch = switched_sglang(Path.cwd(), {name: fault.edits for name, fault in faults.items()})
+    seen = json.loads(path.read_text())
+    with started(Setup(str(copy), ("python",), "cpu", TIERS, 2, load_known())) as target:
+        for name, fault in faults.items():
+            switch.write_text(name)
+            cases = gate_cases(0, TIERS, ("served" if name in SERVED_FAULTS else "directed",))
+            cases = [case for case in cases if case.config.tier in fault.tiers.split(",")]
+            cases = [case for case in cases if case.config.ranks > 1 or fault.checks != "rank-agreement"]
+            cases.sort(key=lambda case, before=seen.get(name): case_digest(case) != before)
+            for pair in (cases[at : at + 2] for at in range(0, len(cases), 2)):
+                outcomes = list(target.outcomes(Run(case, spacing=spacing_for(case)) for case in pair))
+                if failing := [(case, it.worst()) for case, it in zip(pair, outcomes, strict=True) if it.new]:
+                    seen[name] = case_digest(failing[0][0])
+                    break
+            print(f"{name}: {failing[0][1].signature if failing else 'NOT FOUND'}", flush=True)
+            path.write_text(json.dumps({name: seen[name] for name in faults if name in seen}, indent=0) + "\n")
+
+
 def repeatable(seed):
     """The gate's cases under different allocators, heap layouts, hash seeds and numbers of workers."""
     cases, rng = gate_cases(0, TIERS)[:: int(os.environ.get("EVERY", 1))], Random(seed)
@@ -128,7 +158,9 @@ def repeatable(seed):
         setup = Setup(None, ("python", "rust"), "cpu", TIERS, 1 + run % 3, load_known(), hash_seed=run)
         order = rng.sample(range(len(cases)), len(cases))  # so that each case inherits another heap
         with mock.patch.dict(os.environ, layout), started(setup) as target:
-            outcomes = target.outcomes(Run(cases[number], record=True) for number in order)
+            outcomes = target.outcomes(
+                Run(cases[number], record=True, spacing=spacing_for(cases[number])) for number in order
+            )
             for number, outcome in zip(order, outcomes, strict=True):
                 failures = [(each.signature, each.step, each.core) for each in outcome.failures]
                 digests[number].add(digest_of([outcome.behaviour, failures, outcome.steps]))
@@ -220,7 +252,8 @@ def campaign(seed):
 
 
 PARTS = {
-    part.__name__: part for part in (kills, device, lower, shrinking, repeatable, speed, shapes, commands, campaign)
+    part.__name__: part
+    for part in (kills, device, lower, scheduler, shrinking, first_seen, repeatable, speed, shapes, commands, campaign)
 }
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ import radixspec as radixspec_package
 
 INSTALLED = Path(importlib.util.find_spec("sglang").submodule_search_locations[0])
 
-QUICK = ("--cores", "python", "--tiers", "device", "--jobs", "1")
+QUICK = ("--cores", "python", "--tiers", "device", "--drivers", "directed", "--jobs", "1")
 LAUNCHER = ("-m", "radixspec")
 # `accept` takes no shard, and what is tested of it does not depend on the gate's size.
 WITH_A_SMALL_GATE = (

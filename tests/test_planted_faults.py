@@ -1,12 +1,15 @@
 """The gate finds each kind of fault by generating cases, shrinks it, and tells it."""
 
+import json
+from pathlib import Path
+
 import msgspec
 import pytest
-from faults import CORE, DOUBLE_FREE_AT_THE_FLOOR, FAULTS
+from faults import CORE, DOUBLE_FREE_AT_THE_FLOOR, FAULTS, SERVED_FAULTS
 from scratch import Edit, new_findings, radixspec, report_of, scratch_sglang, switched_sglang
 
 from radixspec.campaigns.campaign import Campaign
-from radixspec.differential.formats.case import make_case
+from radixspec.differential.formats.case import case_digest, make_case
 from radixspec.differential.formats.config import TIERS, Config
 from radixspec.differential.formats.known import load_known
 from radixspec.differential.formats.operations import Admit, Decode, Finish, Key, Lock, Prompt, Settle, Unlock
@@ -17,33 +20,38 @@ from radixspec.options import Options
 from radixspec.reports.report import Report
 
 RUST_ADAPTER = "mem_cache/rust_tree_core/adapter.py"
+ALL = FAULTS | SERVED_FAULTS
+# Only to save time: the gate's case that is tried first. `benchmarks/measure.py first_seen` writes it.
+FIRST_SEEN_IN = json.loads(Path(__file__).with_name("first_seen.json").read_text())
 
 
 def gate(folder, *edits, options=("--cores", "python"), tiers="device"):
     copy = scratch_sglang(folder, *edits)
-    common = ("--sglang", copy, "--jobs", 1, "--fail-fast", "--tiers", tiers)
+    common = ("--sglang", copy, "--jobs", 1, "--fail-fast", "--tiers", tiers, "--drivers", "directed")
     return new_findings(report_of("check", *common, *options, cwd=folder, status=1))
 
 
 @pytest.fixture(scope="module")
 def switched(tmp_path_factory):
-    copy, switch = switched_sglang(tmp_path_factory.mktemp("faults"), {name: it.edits for name, it in FAULTS.items()})
+    copy, switch = switched_sglang(tmp_path_factory.mktemp("faults"), {name: it.edits for name, it in ALL.items()})
     with started(Setup(str(copy), ("python",), "cpu", TIERS, 1, load_known())) as target:
         yield target, switch
 
 
-@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.parametrize("name", ALL)
 def test_fault_is_found_and_shrunk(name, switched, tmp_path):
     """The cases are those of `check`, less the tiers in which the fault cannot show."""
-    (target, switch), fault, report = switched, FAULTS[name], Report()
+    (target, switch), fault, report = switched, ALL[name], Report()
     switch.write_text(name)
-    cases = [case for case in gate_cases(0, TIERS) if case.config.tier in fault.tiers.split(",")]
+    drivers = ("served",) if name in SERVED_FAULTS else ("directed",)
+    cases = [case for case in gate_cases(0, TIERS, drivers) if case.config.tier in fault.tiers.split(",")]
+    cases.sort(key=lambda case: case_digest(case) != FIRST_SEEN_IN.get(name))
     cases = [case for case in cases if case.config.ranks > 1 or fault.checks != "rank-agreement"]
     Campaign(target, report, Options(out=tmp_path)).run(cases, stop=lambda: bool(report.new))
 
     (finding,) = report.new
     assert finding.check in fault.checks.split(), finding.story
-    assert finding.ops <= 16
+    assert finding.ops <= 16 or "recursion" in name
     assert (tmp_path / finding.case).is_file()
 
 

@@ -16,7 +16,8 @@ from .shapes import deeper_than_a_stack
 from .traffic import generate_served
 
 GENERATED = 640
-SERVED_EVERY = 12  # a served case costs as much as several directed ones
+SERVED_EVERY = 16  # a served case costs as much as several directed ones
+SERVED_EVERY_FRESH = 6
 DISTILLED = Path(__file__).parents[1] / "data" / "distilled.jsonl"
 SEEDS_PER_RUN = 1 << 32  # so that runs with different seeds share no case
 Names = tuple[str, ...]
@@ -59,4 +60,4 @@ def numbered_case(number: int, seed: int, tiers: Names, drivers: Names = DRIVERS
 
 def driver_of(number: int, drivers: Names) -> str:
     """Of a fresh case. Each driver gets about half of the time."""
-    return drivers[-1] if number % (SERVED_EVERY // 2) == 0 else drivers[0]
+    return drivers[-1] if number % SERVED_EVERY_FRESH == 0 else drivers[0]

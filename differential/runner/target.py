@@ -99,8 +99,9 @@ class Target(Runner):
     def begin(self, tasks: Iterable[Task]) -> None:
         """Idle workers get a head start on tasks that are submitted later."""
         for task in tasks:
-            number = self.begun[msgspec.json.encode(task)] = next(self.numbers)
-            self.outbox.put(msgspec.json.encode(Order(number, task, can_wait=True)))
+            if (encoded := msgspec.json.encode(task)) not in self.begun:
+                self.begun[encoded] = next(self.numbers)
+                self.outbox.put(msgspec.json.encode(Order(self.begun[encoded], task, can_wait=True)))
 
     def submit(self, task: Task) -> int:
         if self.begun and (begun := self.begun.pop(msgspec.json.encode(task), None)) is not None:

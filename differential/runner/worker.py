@@ -193,7 +193,8 @@ class Performer:
 
         def run(number: int) -> Outcome:
             self.progress[2] = number
-            return self.run(Run(numbered_case(number, task.seed, *scope), record=True), self.setup.cores)
+            case = numbered_case(number, task.seed, *scope)
+            return self.run(Run(case, record=True, spacing=spacing_for(case)), self.setup.cores)
 
         return try_mutant(task, run)
 

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from radixspec.differential.compare.outcome import Failure, Outcome
 from radixspec.differential.errors import CannotCheck
-from radixspec.differential.formats.case import Case, load_case, spacing_for
+from radixspec.differential.formats.case import Case, case_digest, load_case, spacing_for
 from radixspec.differential.runner.messages import Ran, Refused, Run
 from radixspec.differential.runner.target import Runner, expect
 from radixspec.options import Options
@@ -27,6 +27,7 @@ from .targets import describe_run
 MOST_REFUSALS = 25
 MOST_DEATHS = 5  # each hang costs seconds
 MOST_UNREPEATED = 5
+RUST_EVERY = 4
 # A fresh case is one that `accept` never saw. A saved one may be there for the crash that ends it.
 Origin = Literal["fresh", "gate", "saved"]
 
@@ -63,9 +64,28 @@ class Campaign:
             return Run(case, record=True, spacing=spacing_for(case))
         return Run(case, spacing=spacing if spacing and not case.launch else spacing_for(case))
 
-    def run(self, cases: Iterable[Case], origin: Origin = "fresh", stop: Callable[[], bool] = lambda: False) -> None:
+    def sparing_rust(self, cases: list[Case]) -> list[Run]:
+        """A Rust core that is a release's own binary, or the base's, runs beside Python in only some of the cases."""
+        about, tasks = self.target.about, list(map(self.task, cases))
+        digests = {
+            (it.about.rust_binary or "").rpartition(" ")[2]
+            for it in (self.target, *([self.base.target] if self.base else []))
+        }
+        is_unchanged = len(digests) == 1 and (self.base or (about.rust_binary or "").startswith("bundled"))
+        if len(self.target.setup.cores) == 1 or not is_unchanged:
+            return tasks
+        return [
+            task
+            if task.record or int(case_digest(task.case), 16) % RUST_EVERY == 0
+            else replace(task, cores=("python",))
+            for task in tasks
+        ]
+
+    def run(
+        self, cases: Iterable[Case | Run], origin: Origin = "fresh", stop: Callable[[], bool] = lambda: False
+    ) -> None:
         total = len(cases) if isinstance(cases, list) else None
-        for _ in self.judged(map(self.task, cases), origin, total):
+        for _ in self.judged((it if isinstance(it, Run) else self.task(it) for it in cases), origin, total):
             if stop():
                 break
         self.findings.save()
@@ -85,6 +105,7 @@ class Campaign:
                 else:
                     outcome = expect(Ran, reply).outcome
                     self._take(task.case, outcome, origin)
+                    self.report.without_rust += bool(task.cores and not task.case.config.python_only)
                 replies.set_postfix_str(plural(self.report.failures, "new finding"), refresh=False)
                 yield task.case, outcome
                 if self.is_over:

@@ -58,16 +58,16 @@ def gate_run(
             report.notes.append("base and head are one tree, so nothing that it does can be new")
         if options.device != "cpu":
             report.notes.append("the proofs run only with --device cpu")
+        fresh_runs, fixed_runs = (campaign.sparing_rust(cases[options.shard.share]) for cases in (fresh, fixed))
         if proofs:
             # Most of a proof keeps only one worker busy.
-            cases = dict.fromkeys([*fresh[options.shard.share], *fixed[options.shard.share]])
-            target.begin(map(campaign.task, cases if target.setup.jobs > 1 else ()))
+            target.begin(fresh_runs + fixed_runs if target.setup.jobs > 1 else ())
             proofs.settle(campaign)
         # The accepted entries' own cases are short, so they tell a further change best.
         short = [case for case in saved if acceptance.recorded(case)] if is_first else []
         campaign.run(sorted(short, key=lambda case: len(case.ops)), "saved")
-        campaign.run(fresh[options.shard.share], "fresh")
-        campaign.run(fixed[options.shard.share], "gate")
+        campaign.run(fresh_runs, "fresh")
+        campaign.run(fixed_runs, "gate")
         campaign.run([case for case in saved if case not in short] if is_first else [], "saved")
         if not campaign.is_over:
             campaign.report_what_base_mended()

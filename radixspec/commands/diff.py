@@ -19,7 +19,7 @@ from radixspec.differential.compare.frames import Frame
 from radixspec.differential.compare.outcome import Failure, Outcome
 from radixspec.differential.errors import CannotCheck
 from radixspec.differential.formats import operations as ops
-from radixspec.differential.formats.case import Case, make_case
+from radixspec.differential.formats.case import Case, make_case, spacing_for
 from radixspec.differential.formats.config import Config
 from radixspec.differential.generate.gate import gate_cases, in_scope
 from radixspec.differential.generate.generator import draw_operations
@@ -61,7 +61,7 @@ class Pair(Runner):
     def shrink(self, task: Shrink) -> Case:
         def step_of(case: Case) -> int | None:
             with suppress(CannotCheck):
-                if failure := self.outcome(Run(case)).find(task.signature):
+                if failure := self.outcome(Run(case, spacing=spacing_for(case))).find(task.signature):
                     return failure.step
             return None
 

@@ -18,6 +18,7 @@ from radixspec.campaigns import changes
 from radixspec.campaigns.campaign import Campaign, campaign_on
 from radixspec.campaigns.targets import acceptance_of, base_of, head_of, start
 from radixspec.differential.errors import CannotCheck
+from radixspec.differential.formats.case import spacing_for
 from radixspec.differential.generate.gate import gate_cases, numbered_case
 from radixspec.differential.generate.mutants import mutants_of
 from radixspec.differential.runner.messages import Run, Trial, Tried
@@ -54,8 +55,8 @@ class Unmutated:
         self.accepted: set[int] = set()
         # Half as many again come after the gate's. A change that only they show counts as missed.
         cases = [numbered_case(number, 0, *scope) for number in range(self.gate_size * 3 // 2)]
-        costs = []
-        for number, outcome in enumerate(campaign.target.outcomes(Run(case, record=True) for case in cases)):
+        costs, runs = [], (Run(case, record=True, spacing=spacing_for(case)) for case in cases)
+        for number, outcome in enumerate(campaign.target.outcomes(runs)):
             case, entry = cases[number], (number, outcome.digest())  # as a worker sees it, which knows no snapshot
             campaign.acceptance.review(case, outcome, fresh=False)
             if (failure := outcome.worst()) and number < self.gate_size:

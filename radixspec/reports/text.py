@@ -57,6 +57,8 @@ def _left_out(report: Report) -> Iterator[str]:
     if coverage := report.coverage.get(ALL):
         cut_short = coverage.cases - coverage.whole - sum(report.skipped.values())
         missed += [f"the rest of {plural(cut_short, 'case')} that a fault cut short"] if cut_short else []
+    if report.without_rust:
+        missed.append(f"the Rust core, whose binary is unchanged, in {plural(report.without_rust, 'generated case')}")
     if report.accepted_by_pattern:
         missed.append(f"the spec, past an accepted difference in {plural(report.accepted_by_pattern, 'fresh case')}")
     if lines := report.unexecuted_lines:

@@ -53,6 +53,7 @@ class Work(Struct, kw_only=True):
     situations: dict[str, int] = {}
     checks: dict[str, Tally] = {}
     coverage: dict[str, Coverage] = {}  # of all cases, and of those with each option
+    without_rust: int = 0  # cases in which an unchanged Rust core was spared
     accepted_by_pattern: int = 0  # fresh cases in which the spec stopped at what looks like an accepted difference
 
     def count(self, outcome: Outcome) -> None:
@@ -80,6 +81,7 @@ class Work(Struct, kw_only=True):
     def add(self, other: Work) -> None:
         self.cases += other.cases
         self.steps += other.steps
+        self.without_rust += other.without_rust
         self.accepted_by_pattern += other.accepted_by_pattern
         _add_counts(self.skipped, other.skipped)
         _add_counts(self.situations, other.situations)
