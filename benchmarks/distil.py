@@ -1,6 +1,7 @@
-"""Rewrites the gate's distilled cases from fuzz runs: the few short cases that reach what its generated ones do not.
+"""Rewrites one driver's distilled cases: the few that reach, for the least time, what the generated ones do not.
 
-usage: python benchmarks/distil.py OUT_FOLDER ...
+usage: python benchmarks/distil.py DRIVER FRESH SECONDS [OUT_FOLDER ...]
+The candidates are the present ones, FRESH new ones, and the corpora of fuzz runs. The chosen cost SECONDS of CPU here.
 """
 
 import sys
@@ -12,40 +13,50 @@ from radixspec.commands.fuzz import STATE_FILES, State
 from radixspec.differential.formats.case import Case
 from radixspec.differential.formats.config import TIERS
 from radixspec.differential.formats.known import load_known
-from radixspec.differential.generate.gate import DISTILLED, GENERATED, generated
-from radixspec.differential.generate.shrink import shrink
+from radixspec.differential.generate.gate import DISTILLED, generated, generated_cases
 from radixspec.differential.runner.messages import Run, Setup
 from radixspec.differential.runner.target import started
-from radixspec.differential.runner.tracing import CACHE_FILES
+from radixspec.differential.runner.tracing import CACHE_FILES, SCHEDULER_FILES
 
-SHRINK_ATTEMPTS = 40
+POINTS_PER_SITUATION = 3
+
+
+def reach(case, outcome):
+    """A situation counts again for each kind of model and of loop, since a fault may need both."""
+    config = case.config
+    kinds = ["any", ("window", bool(config.window), config.mamba), ("tier", config.tier, config.write_policy)]
+    kinds += [("loop", case.launch.flags.disable_overlap_schedule)] if case.launch else []
+    pairs = {
+        (name, kind, copy) for name in outcome.situations for kind in kinds for copy in range(POINTS_PER_SITUATION)
+    }
+    return set() if outcome.new else outcome.points | pairs
 
 
 def main():
-    states = [
-        msgspec.json.decode(path.read_bytes(), type=State)
-        for folder in sys.argv[1:]
-        for path in Path(folder).glob(STATE_FILES)
-    ]
+    driver, fresh, seconds, *folders = sys.argv[1:]
+    paths = (path for folder in folders for path in Path(folder).glob(STATE_FILES))
+    found = [case for path in paths for _, case in msgspec.json.decode(path.read_bytes(), type=State).corpus]
     earlier = msgspec.json.Decoder(Case).decode_lines(DISTILLED.read_bytes())
-    candidates = earlier + [case for state in states for _, case in state.corpus]
-    with started(Setup(None, ("python",), "cpu", TIERS, 2, load_known(), traced=CACHE_FILES)) as target:
-
-        def reach(cases):
-            outcomes = target.outcomes(Run(case, record=True) for case in cases)
-            return [set() if each.new else each.points | each.situations.keys() for each in outcomes]
-
-        covered = set().union(*reach(generated(number, 0, TIERS) for number in range(GENERATED)))
-        gains, chosen = dict(zip(candidates, reach(candidates), strict=True)), []
-        while wanted := gains[best := max(gains, key=lambda case: len(gains[case] - covered))] - covered:
-
-            def last_step(case, wanted=wanted):
-                return len(case.ops) if wanted <= reach([case])[0] else None
-
-            chosen.append(shrink(best, last_step, SHRINK_ATTEMPTS))
-            covered |= wanted
-    DISTILLED.write_bytes(msgspec.json.Encoder().encode_lines(chosen))
-    print(f"{len(chosen)} cases, {sum(len(case.ops) for case in chosen)} operations")
+    found += earlier + [generated(number, 1, TIERS, driver) for number in range(int(fresh))]
+    candidates, usual = [case for case in found if case.driver == driver], generated_cases(0, TIERS, (driver,))
+    with started(
+        Setup(None, ("python",), "cpu", TIERS, 2, load_known(), traced=(*CACHE_FILES, *SCHEDULER_FILES))
+    ) as it:
+        outcomes = dict(
+            zip(usual + candidates, it.outcomes(Run(case, record=True) for case in usual + candidates), strict=True)
+        )
+    for case, failure in ((case, outcome.worst()) for case, outcome in outcomes.items() if outcome.new):
+        print(f"fails, {failure.signature}: {msgspec.json.encode(case).decode()}")
+    covered = set().union(*(reach(case, outcomes[case]) for case in usual))
+    gains, chosen, left = {case: reach(case, outcomes[case]) for case in candidates}, [], float(seconds)
+    while (
+        left > 0 and gains[best := max(gains, key=lambda it: len(gains[it] - covered) / outcomes[it].seconds)] - covered
+    ):
+        chosen.append(best)
+        covered |= gains[best]
+        left -= outcomes[best].seconds
+    DISTILLED.write_bytes(msgspec.json.Encoder().encode_lines([it for it in earlier if it.driver != driver] + chosen))
+    print(f"{len(chosen)} cases; the candidates reach {len(set().union(*gains.values()) - covered)} things more")
 
 
 if __name__ == "__main__":

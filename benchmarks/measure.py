@@ -138,7 +138,7 @@ def first_seen(_):
             cases = gate_cases(0, TIERS, ("served" if name in SERVED_FAULTS else "directed",))
             cases = [case for case in cases if case.config.tier in fault.tiers.split(",")]
             cases = [case for case in cases if case.config.ranks > 1 or fault.checks != "rank-agreement"]
-            cases.sort(key=lambda case, before=seen.get(name): case_digest(case) != before)
+            cases = [case for case in cases if case_digest(case) == seen.get(name)] + cases
             for pair in (cases[at : at + 2] for at in range(0, len(cases), 2)):
                 outcomes = list(target.outcomes(Run(case, spacing=spacing_for(case)) for case in pair))
                 if failing := [(case, it.worst()) for case, it in zip(pair, outcomes, strict=True) if it.new]:

@@ -42,7 +42,7 @@ from .activities import (
 )
 from .observation import Observation, Snapshot
 from .stamps import stamps_of
-from .traffic import Asked, Cancel, Parked, Planned, Processing, Resumed
+from .traffic import Asked, Cancel, Parked, Planned, Processing, Resumed, Sent
 
 
 class Publication(NamedTuple):
@@ -189,7 +189,8 @@ class History:
                 self.batch_prefills = bool(event.prefilled)
             case Processing():
                 for name in filter(self.unread.get, event.requests):
-                    self._read_result(self.unread[name].pop(0))
+                    ends = any(sent.ending and sent.request == name for sent in event.within(Sent))
+                    self._read_result(self.unread[name].pop(0), ends)
             case Parked():
                 self.requests[event.holder] = replace(self.requests[event.request])
             case Resumed():
@@ -247,13 +248,12 @@ class History:
             self.early_states.add((name, forward.tracked))
         self.left_a_prefill.discard(name)
         self.left_a_prefill.update([name] * self.batch_prefills)
-        is_overlapped = bool(self.serving.scheduling and self.serving.scheduling.overlaps)
-        if is_overlapped:
+        if self.serving.scheduling:
             self.unread[name].append(forward)
         if name not in self.decoding:
             requests.save_state(self.serving, request, forward.tracked)
-        elif not is_overlapped:
-            self._read_result(forward)
+        elif not self.serving.scheduling:
+            self._read_result(forward, ends=False)
         self.decoding.discard(name)
         request.computed = forward.end
         request.tokens += forward.output
@@ -268,10 +268,12 @@ class History:
         elif forward.output or length % page:
             self.cut_short.discard(name)
 
-    def _read_result(self, forward: Forward) -> None:
+    def _read_result(self, forward: Forward, ends: bool) -> None:
         """The scheduler takes up a decode step's state with its result."""
         if forward.start >= self.prefilled[forward.request]:
-            requests.save_state(self.serving, self.requests[forward.request], forward.tracked, forward.end)
+            requests.save_state(
+                self.serving, self.requests[forward.request], forward.tracked, None if ends else forward.end
+            )
 
     def _checkpoint(self, checkpoint: Checkpoint, step: Step) -> None:
         name = checkpoint.request

@@ -6,9 +6,10 @@ from radixspec.models import events as core
 from radixspec.models.state import DEVICE, FULL, HOST, MAMBA, SHORT_SWA, SWA
 
 from . import activities as around
+from . import traffic
 from .activities import E
 from .history import Step
-from .observation import NodeView
+from .observation import NodeView, RequestView
 from .policy.staging import WINDOW_GAP
 
 Test = Callable[[core.Event], object]
@@ -74,12 +75,24 @@ _when(around.PrefetchProgress, "admission waits for a prefetch", lambda it: not 
 _when(around.KeyChain, "prefix keys sent")
 _when(around.PageLost, "stored page lost")
 _when(around.StorageFailure, "storage access failed")
+_when(traffic.Planned, "mixed batch", lambda it: it.prefilled and it.decoded)
+_when(traffic.Planned, "several requests prefilled together", lambda it: len(it.prefilled) > 1)
+_when(traffic.Paused, "pause that retracts", lambda it: it.retracts)
+_when(traffic.Resumed, "later turn of a streaming session")
+_when(traffic.StorageSwitched, "storage attached or detached")
+_when(traffic.Asked, "request refused on arrival", lambda it: it.granted is None)
+_when(traffic.Sent, "request ends at its stop token", lambda it: it.ending == "stop")
 # fmt: on
 
 
 def _saves_off_the_page_grid(step: Step) -> bool:
     page = step.serving.tree.page
     return any(it.tracked and it.tracked % page == it.start % page > 0 for it in step.of(around.Forward))
+
+
+def _is_cancelled(step: Step, test: Callable[[RequestView], object]) -> bool:
+    views = (step.before.requests.get(it.request) for it in step.of(traffic.Cancel))
+    return any(test(view) for view in views if view)
 
 
 _SPLITS: dict[str, Callable[[Step, NodeView], object]] = {
@@ -91,6 +104,25 @@ _SPLITS: dict[str, Callable[[Step, NodeView], object]] = {
 }
 _IN_STEPS: dict[str, Callable[[Step], object]] = {
     "state saved after a chunk that ends inside a page": _saves_off_the_page_grid,
+    "retraction for lack of memory": lambda step: step.has(around.Retract) and step.has(around.DecodeRoom),
+    "preemption": lambda step: (
+        step.has(around.Retract)
+        and step.has(traffic.Planned)
+        and step.has(around.Admission)
+        and not step.has(around.DecodeRoom)
+    ),
+    "state saved in a mixed batch": lambda step: (
+        any(it.prefilled and it.decoded for it in step.of(traffic.Planned))
+        and any(it.tracked for it in step.of(around.Forward))
+    ),
+    "running request aborted": lambda step: _is_cancelled(step, lambda view: view.row),
+    "waiting request aborted": lambda step: _is_cancelled(step, lambda view: not view.row),
+    "request aborted during its prefetch": lambda step: (
+        "prefetches" in step.before.pending and _is_cancelled(step, lambda view: not view.row)
+    ),
+    "load-back beside a running batch": lambda step: (
+        step.has(traffic.Planned) and step.has(core.CommitLoad) and any(it.row for it in step.before.requests.values())
+    ),
     "load-back pending": lambda step: "loads" in step.after.pending,
     "abort in mid-transfer": lambda step: step.operation == "abort" and step.calls and step.before.pending,
 }

@@ -139,10 +139,10 @@ FAULTS = {
         SWA, "create_match_validator", "self.gates_prefix_match",
         "self.gates_prefix_match or self.tree_core.enable_hicache"),
     "no_wait_for_a_loading_layer": fault(
-        "host", "content no-exception",
+        "host", "race",
         "managers/cache_controller.py", "wait_until", "", "return"),
     "no_wait_for_a_loading_state": fault(
-        "host", "content",
+        "host", "race",
         "mem_cache/kv/router.py", "wait_for_part", "", "return"),
     "no_wait_in_writing_check": fault(
         "host,storage", "content",
@@ -228,10 +228,10 @@ FAULTS = {
         "storage", "staging",
         CACHE, "_drain_and_alloc_storage_hit", "self.buffer_pipeline.pending_hit_allocs.append", "id"),
     "staged_prefetch_is_fetched_again": fault(
-        "storage", "staging",
+        "storage", "staging storage",
         PIPELINE, "prepare_staged_prefetch", "< f.matched_len", "<= f.matched_len"),
     "staged_prefetch_is_never_loaded": fault(
-        "storage", "staging",
+        "storage", "progress",
         PIPELINE, "_ensure_full_capacity", "", "return False"),
     "writes_crowd_out_prefetches": fault(
         "storage", "staging",
@@ -303,7 +303,7 @@ for quitter in [it for it in self.waiting_queue if recv_req.matches(it.rid) and 
         RETIRER, "release", "", "vars(self).setdefault('seen', set()).add(req.rid)"),
     "result_is_read_without_a_wait": fault(
         "device", "race",
-        RESULTS, "process_batch_result_decode", "result.copy_done is not None", "False"),
+        RESULTS, "process_batch_result_prefill", "result.copy_done is not None", "False"),
     "token_of_a_retracted_request_is_kept": fault(
         "device", "output no-exception",
         SCHEDULER, "still_in_batch", "", "return not req.finished()"),

@@ -57,7 +57,7 @@ def draw_launch(rng: Random, tiers: tuple[str, ...] = TIERS) -> Launch:
 
 def _states(dice: _Dice, page: int, grid: int) -> Given:
     flags: Given = {
-        "max_mamba_cache_size": dice.choice([10, 14, 20, 30]),
+        "max_mamba_cache_size": dice.choice([10, 15, 15, 20, 30]),
         "mamba_track_interval": grid * dice.choice([1, 1, 2]),
     }
     flags |= dice.sometimes(0.5, hybrid_cache_checkpoints_level=[3]) | dice.sometimes(
@@ -71,8 +71,9 @@ def _states(dice: _Dice, page: int, grid: int) -> Given:
 def _scheduling(dice: _Dice, grid: int, has_state: bool) -> Given:
     flags = dice.sometimes(0.65, chunked_prefill_size=[grid, 2 * grid, 2 * grid, 4 * grid, 4 * grid, -1])
     if flags.get("chunked_prefill_size", -1) != -1:
-        flags |= dice.sometimes(0.45, enable_mixed_chunk=[True])
-    flags |= dice.sometimes(0.3, disable_overlap_schedule=[True], schedule_conservativeness=[0.01, 0.1, 2.0])
+        flags |= dice.sometimes(0.6 if has_state else 0.4, enable_mixed_chunk=[True])
+    flags |= dice.sometimes(0.25, disable_overlap_schedule=[True])
+    flags |= dice.sometimes(0.6, schedule_conservativeness=[0.01, 0.01, 0.01, 0.2, 2.0])
     flags |= dice.sometimes(
         0.1, max_prefill_tokens=[4 * grid, 16], prefill_max_requests=[1, 2], max_queued_requests=[1, 2]
     )

@@ -14,6 +14,7 @@ from radixspec.differential.formats.launch import Launch
 # Given a case: the step at which it shows the failure, or None.
 Probe = Callable[[Case], int | None]
 MAX_ATTEMPTS = 600  # a count and not a time, so that the result is the same on every machine
+SERVED_WEIGHT = 4  # each attempt starts a server
 T = TypeVar("T")
 
 
@@ -29,7 +30,7 @@ def shrink(case: Case, probe: Probe, attempts: int = MAX_ATTEMPTS) -> Case:
         while position < len(options) and spent < attempts:
             option = options[position]
             step = None if option in tried else probe(option)
-            spent += 0 if option in tried else weight_of(option)
+            spent += 0 if option in tried else weight_of(option) * (SERVED_WEIGHT if option.launch else 1)
             tried.add(option)
             if step is None:
                 position += 1

@@ -33,10 +33,11 @@ class Traffic:
         self.page, self.pool = config.page, flags.max_total_tokens
         self.window_pool = int(self.pool * (flags.swa_full_tokens_ratio or 1)) if config.window else self.pool
         self.grid = math.lcm(config.page, config.track_interval, config.state_chunk)
-        chunk = max(flags.chunked_prefill_size or 0, 0)
+        self.chunk = chunk = max(flags.chunked_prefill_size or 0, 0)
         self.edges = [edge for edge in (config.page, chunk, config.window, self.grid) if edge]
         weights = {
-            self.request: 6, self.iterate: 5, self.abort: 1.5, self.settle: 1, self.twins: 0.7, self.crowd: 2,
+            self.request: 6, self.iterate: 5, self.abort: 1.5, self.settle: 1, self.twins: 0.7, self.crowd: 1,
+            self.squeeze: 2, self.interrupt: 2, self.prefill_beside_a_decode: 1.5,
             self.end_and_follow: 2, self.giant: 0.7, self.pause: 0.6, self.flush: 0.2, self.session: 0.7,
         }  # fmt: skip
         if flags.enable_priority_scheduling:
@@ -46,7 +47,7 @@ class Traffic:
         if config.sessions:
             weights[self.close] = 1.5
         if config.write_policy:
-            weights |= {self.push_out_and_return: 3, self.land: 0.5, self.switch_storage: 0.15}
+            weights |= {self.push_out_and_return: 5, self.land: 0.5, self.switch_storage: 0.15}
         if config.storage:
             weights |= {self.work: 0.7, self.break_storage: 0.7, self.fetch: 4}
         self.moves = list(weights)
@@ -56,7 +57,7 @@ class Traffic:
         ]
         self.longest = max(min(self.pool // rng.choice([3, 4, 6]), 6 * self.grid + 6), 3)
         self.is_held = rng.choice([0, 0.3, 0.8]) * bool(config.write_policy)
-        self.has_owners = rng.random() < 0.25
+        self.has_owners = rng.random() < 0.35
 
     def draw(self) -> ops.Op:
         while not self.script:
@@ -146,6 +147,35 @@ class Traffic:
             if self.rng.random() < 0.3:
                 self.iterate()
         self.iterate()
+
+    def squeeze(self) -> None:
+        """Each request fits beside what is reckoned for those before it. Their whole answers do not fit."""
+        flags = self.launch.flags
+        count, reckoned = (
+            min(flags.max_running_requests, self.rng.randint(2, 3)),
+            0.7 * (flags.schedule_conservativeness or 1),
+        )
+        answer = min(self.rng.randint(5, 9) + 2 * self.page, self.pool // (count + 1))
+        prompts = self.pool - int(answer * (1 + min(reckoned, 1) * (count - 1))) - self.page * (count + 1) - 1
+        for _ in range(count):
+            self._send(replace(self._fresh(prompts // count - self.rng.randint(0, 1), answer), ignore_eos=False))
+            self.script.append(ops.Iterate(1 + prompts // count // (self.chunk or self.pool)))
+        self.script.append(ops.Iterate(self.rng.randint(1, answer)))
+
+    def interrupt(self) -> None:
+        """An abort in any round of a request's life, and then a request for what it may have left."""
+        first = self._send(replace(self._draft(), max_new_tokens=6))
+        self.script += [ops.Iterate(self.rng.randint(1, 4), self.rng.random() < self.is_held), ops.Abort(first.request)]
+        self._send(self._draft(first))
+
+    def prefill_beside_a_decode(self) -> None:
+        self._send(self._fresh(self._up_to_an_edge(0, 2 * self.grid), self.rng.randint(4, 8)))
+        self.script.append(ops.Iterate(self.rng.randint(1, 2)))
+        long = self._send(
+            self._fresh(self._up_to_an_edge(0, min(3 * self.chunk or self.longest, self.window_pool // 2)), 2)
+        )
+        self.script.append(ops.Iterate(4))
+        self._send(self._draft(long))
 
     def end_and_follow(self) -> None:
         """A request stops near a boundary, and the next one goes on from there."""
@@ -239,8 +269,12 @@ class Traffic:
         return first
 
     def push_out_and_return(self) -> None:
-        first = self._push_out(self.rng.choice([self.pool, self.window_pool]) * 3 // 4)
+        first = self._push_out(self.rng.choice([self.pool, self.pool, self.window_pool]) * 3 // 4)
         self.rng.choice([self.settle, self.settle, self.iterate])()
+        if self.rng.random() < 0.5:
+            # It ends while a further step of it runs, and the load-back may take its slots.
+            self._send(replace(self._fresh(self.window_pool // 2, 4), stop_after=2, ignore_eos=False))
+            self.script.append(ops.Iterate(self.rng.randint(2, 3) + self.window_pool // 2 // (self.chunk or self.pool)))
         for _ in range(self.rng.choice([1, 1, 2])):
             self._send(self._draft(first, whole=self.rng.random() < 0.7))
         self.iterate()
@@ -279,5 +313,5 @@ class Traffic:
 def generate_served(seed: int, tiers: tuple[str, ...] = TIERS) -> Case:
     rng = Random(f"served {seed}")
     traffic = Traffic(rng, draw_launch(rng, tiers))
-    drawn = [traffic.draw() for _ in range(rng.choice([8, 14, 20]))]
+    drawn = [traffic.draw() for _ in range(rng.choice([6, 10, 16]))]
     return make_case(traffic.launch, *drawn, *traffic.script)

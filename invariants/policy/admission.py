@@ -46,6 +46,7 @@ class Admissions:
                 yield from self._is_next(call.request)
                 self.offered[call.request] = call
                 if call.admitted:
+                    step.history.tally.count(RULE, True)
                     yield from self._has_room(step, call)
             case traffic.Planned():
                 forwards = [it for it in step.of(on.Forward) if it.request in call.prefilled]
@@ -155,7 +156,8 @@ class Admissions:
         is_judged = not (
             is_at_a_limit or is_put_off or in_sessions or (self.is_full and self.before) or self._is_tight(step, [name])
         )
-        step.history.tally.count(RULE, is_judged)
+        if refused:
+            step.history.tally.count(RULE, is_judged)
         if is_judged:
             yield policy(
                 CHECK, "left waiting", f"request {name} is left waiting, although it fits and no limit is reached"
