@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from radixspec.commands.fuzz import STATE_FILES, State
-from radixspec.differential.formats.case import Case
+from radixspec.differential.formats.case import Case, case_digest, save_case
 from radixspec.differential.formats.config import TIERS
 from radixspec.differential.formats.known import load_known
 from radixspec.differential.generate.gate import DISTILLED, generated, generated_cases
@@ -46,7 +46,8 @@ def main():
             zip(usual + candidates, it.outcomes(Run(case, record=True) for case in usual + candidates), strict=True)
         )
     for case, failure in ((case, outcome.worst()) for case, outcome in outcomes.items() if outcome.new):
-        print(f"fails, {failure.signature}: {msgspec.json.encode(case).decode()}")
+        save_case(case, path := Path("out", f"{failure.violation.check}-{case_digest(case)[:8]}.json"))
+        print(f"{path} fails: {failure.violation.summary}")
     covered = set().union(*(reach(case, outcomes[case]) for case in usual))
     gains, chosen, left = {case: reach(case, outcomes[case]) for case in candidates}, [], float(seconds)
     while (

@@ -16,14 +16,16 @@ from radixspec.models.events import (
     InsertHost,
     Match,
     StartEviction,
+    Unlock,
 )
 from radixspec.models.state import DEVICE, FULL, HOST, MAMBA, SWA, Prefix
 from radixspec.models.tree.match import window_step
 
 from .activities import Admission, Checkpoint, Content, Eviction, Forward, Lookup, Prefetch
 from .history import Step
-from .observation import Race
+from .observation import Pool, Race
 from .positions import cached_positions, leads_to
+from .traffic import Planning, Releasing
 
 
 def of_a_short_hit(step: Step, key: Prefix, hit: int) -> Iterator[str]:
@@ -50,7 +52,24 @@ def of_a_wrong_state(step: Step, content: Content, key: Prefix | None = None) ->
         text, last = step.history.writers[content]
         page = step.serving.tree.page
         if key in (None, text.cut((last + 1) // page * page)):
-            yield "state saved after memory or a mixed batch cut a chunk inside a page"
+            yield f"state saved after {step.history.off_grid_states[content]} inside a page"
+
+
+def _published_thinking(step: Step) -> dict[str, slice]:
+    """By request that is released: the positions of its thinking that are the tree's, and are to be stripped."""
+    strips = step.serving.scheduling and step.serving.scheduling.strips_thinking
+    return {
+        name: slice(request.prompt_length, request.shared)
+        for name, request in step.released.items()
+        if strips and step.history.asked[name].thinks and request.prompt_length < request.shared
+    }
+
+
+def of_a_second_owner(step: Step, pool: Pool, page: int) -> Iterator[str]:
+    for name, positions in _published_thinking(step).items():
+        slots = step.before.requests[name].row[positions] if name in step.before.requests else ()
+        if pool == (DEVICE, FULL) and page * step.serving.tree.page in slots:
+            yield "a retraction frees thinking that the request has already published"
 
 
 def of_a_wrong_window(step: Step, reader: str, position: int, content: Content) -> Iterator[str]:
@@ -150,8 +169,20 @@ def of_an_exception(step: Step) -> Iterator[str]:
             yield "an aborted turn of a streaming session is being checkpointed"
         if checkpoint.stop == request.prompt_length < request.shared:
             yield "thinking is stripped that the request has already published"
+    before_its_unlock = step.calls[-2] if isinstance(last, Unlock) and len(step.calls) > 1 else last
+    if isinstance(before_its_unlock, Releasing) and before_its_unlock.request in _published_thinking(step):
+        yield "a retraction frees thinking that the request has already published"
+    if _sorts_a_streaming_turn(step):
+        yield "dfs-weight sorts a queue that holds a later turn of a streaming session"
     if isinstance(last, EvictHost) and last.component == MAMBA and last.fell_short and not last.host_room:
         yield "no host state is free or can be evicted"
+
+
+def _sorts_a_streaming_turn(step: Step) -> bool:
+    scheduling, held = step.serving.scheduling, step.before.requests
+    is_sorting = scheduling and scheduling.queue_policy == "dfs-weight" and step.has(Planning)
+    waits = any(not step.history.requests[name].computed for name in step.history.in_sessions)
+    return bool(is_sorting and waits and not step.has(Admission) and any(it.startswith("session ") for it in held))
 
 
 def _of_a_shortfall(step: Step, eviction: Eviction) -> Iterator[str]:

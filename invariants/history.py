@@ -42,7 +42,7 @@ from .activities import (
 )
 from .observation import Observation, Snapshot
 from .stamps import stamps_of
-from .traffic import Asked, Cancel, Parked, Planned, Processing, Resumed, Sent
+from .traffic import Asked, Cancel, Parked, Planned, Processing, Releasing, Resumed, Sent
 
 
 class Publication(NamedTuple):
@@ -77,6 +77,7 @@ class Step:
     publications: list[Publication] = field(default_factory=list)
     lookups: list[tuple[Lookup, Prefix]] = field(default_factory=list)  # each with the key that it should use
     rooms: list[tuple[DecodeRoom, list[int]]] = field(default_factory=list)  # each with its requests' lengths
+    released: dict[str, Request] = field(default_factory=dict)  # each as it was before
     marks: set[str] = field(default_factory=set)  # situations that only a check can tell
 
     @property
@@ -142,10 +143,8 @@ class History:
         self.on_device: dict[str, int] = {}  # by request: how much of that it found there
         self.loading: dict[Prefix, int] = {}  # by the end of a load-back in flight: how much Full KV it carries
         self.chunks: dict[str, NextChunk] = {}
-        self.cut_short: set[str] = (
-            set()
-        )  # the requests that a lack of memory, or a mixed batch, has put off the page grid
-        self.off_grid_states: set[int] = set()  # the stamps of the states that those saved
+        self.off_grid: dict[str, str] = {}  # by request: why its next chunk may start inside a page
+        self.off_grid_states: dict[int, str] = {}  # the same, by the stamp of a state that such a chunk saved
         self.matches: dict[str, Matched] = {}  # by request: its latest
         # The rest is of a whole server.
         self.asked: dict[str, Asked] = {}
@@ -191,6 +190,8 @@ class History:
                 for name in filter(self.unread.get, event.requests):
                     ends = any(sent.ending and sent.request == name for sent in event.within(Sent))
                     self._read_result(self.unread[name].pop(0), ends)
+            case Releasing():
+                step.released[event.request] = replace(self.requests[event.request])
             case Parked():
                 self.requests[event.holder] = replace(self.requests[event.request])
             case Resumed():
@@ -235,6 +236,7 @@ class History:
         if holder := self.resumed.get(admission.request):
             kept = self.requests[holder]
             request.shared, request.floor, request.locked = kept.shared, kept.floor, kept.locked
+            self.off_grid[admission.request] = "a streaming session resumed"
         if self.serving.tree.buffer_only:
             request.swa_branch = admission.storage_branch
         if admission.within(LinkedLoad):
@@ -260,13 +262,13 @@ class History:
         text = request.text(self.serving)
         own = stamps_of(text)
         self.writers.update((own[at], (text, at)) for at in range(len(own))[forward.start : forward.end])
-        if name in self.cut_short and forward.tracked and forward.tracked % page == forward.start % page > 0:
-            self.off_grid_states.add(own[forward.tracked - 1])
+        if name in self.off_grid and forward.tracked and forward.tracked % page == forward.start % page > 0:
+            self.off_grid_states[own[forward.tracked - 1]] = self.off_grid[name]
         chunk, length = self.chunks.pop(name, None), forward.end - forward.start
         if not forward.output and chunk and (chunk.room in (None, length) or chunk.share == length):
-            self.cut_short.add(name)
+            self.off_grid[name] = "memory or a mixed batch cut a chunk"
         elif forward.output or length % page:
-            self.cut_short.discard(name)
+            self.off_grid.pop(name, None)
 
     def _read_result(self, forward: Forward, ends: bool) -> None:
         """The scheduler takes up a decode step's state with its result."""

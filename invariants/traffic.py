@@ -21,6 +21,7 @@ class Asked(Event):
     owner: tuple[str | None, ...]  # its extra key, salt and LoRA id
     ignore_eos: bool
     streams: bool  # it is a turn of a streaming session
+    thinks: bool
 
 
 @dataclass
@@ -59,6 +60,13 @@ class Processing(Stage):
 @dataclass
 class Paused(Event):
     retracts: bool
+
+
+@dataclass
+class Releasing(Event):
+    """The request begins to give up its slots, because it ends or is retracted."""
+
+    request: str
 
 
 @dataclass

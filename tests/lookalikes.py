@@ -1,6 +1,6 @@
 """By known finding: a different fault with the same symptom."""
 
-from faults import ADMISSION, BASE, BATCH, CACHE, CORE, FULL, MAMBA, SCHEDULER, SWA
+from faults import ADMISSION, BASE, BATCH, CACHE, CORE, DOUBLE_FREE_AT_THE_FLOOR, FULL, MAMBA, SCHEDULER, SWA
 from scratch import Edit
 
 RUST_ADAPTER = "mem_cache/rust_tree_core/adapter.py"
@@ -57,6 +57,14 @@ LOOKALIKES = {
     ],
     "stripped-thinking-after-a-retraction": [
         Edit(CACHE, "checkpoint_into_tree", "", "assert not req.retracted_stain or req.finished()")
+    ],
+    "stripped-thinking-frees-cached-slots": [
+        Edit("mem_cache/common.py", "release_kv_cache", "[(req.kv.cache_protected_len,", "[(0,")
+    ],
+    "stripped-thinking-frees-a-gone-window": [DOUBLE_FREE_AT_THE_FLOOR],
+    "streaming-turn-kills-dfs-weight": [Edit(CORE, "dfs_weight_order", "", "self.node_by_id(-5)")],
+    "aborted-turn-keeps-a-later-state": [
+        Edit(MAMBA, "prepare_for_caching_req", "", "req.kv.mamba_last_track_seqlen = 2")
     ],
     "streaming-turn-kills-the-prefetch": [Edit(SCHEDULER, "_prefetch_kvcache", "", "self.tree_cache.is_backuped(-5)")],
     "aborted-streaming-turn-kills-the-scheduler": [Edit(CACHE, "checkpoint", "", "self.tree_core.node_by_id(-5)")],

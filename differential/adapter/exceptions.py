@@ -79,7 +79,8 @@ def as_violation(error: Exception) -> Violation:
     last_word = [
         frame for frame in frames if frame in theirs or (frame in ours and "call(*args" not in (frame.line or ""))
     ]
-    message = f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:160]}"
+    said = re.sub(" at 0x[0-9a-f]+", "", str(error).strip().partition("\n")[0])  # an address differs between runs
+    message = f"{type(error).__name__}: {said[:160]}"
     # A None where a value belongs is a wrong value, and no new interface.
     is_unknown_api = isinstance(error, _SIGNS_OF_A_CHANGED_API) and "NoneType" not in message
     if last_word and last_word[-1] in ours and is_unknown_api:

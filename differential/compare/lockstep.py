@@ -18,6 +18,7 @@ from radixspec.differential.formats.launch import Launch
 from radixspec.differential.formats.operations import ENDING, Drain, Op
 from radixspec.invariants.activities import Admission, Forward
 from radixspec.invariants.observation import Look, Observation, Snapshot
+from radixspec.invariants.safety import ownership
 from radixspec.invariants.violation import Violation
 from radixspec.models.deviations import FINDINGS
 
@@ -57,6 +58,7 @@ class Subject:
     # While a core does exactly what the first does, the first's verdict is its own, and it has no examiners.
     examiners: list[Examiner] = field(default_factory=list)
     unexamined: list[tuple[list[Observation], str]] = field(default_factory=list)
+    is_corrupt: bool = False
 
 
 class Lockstep:
@@ -146,12 +148,17 @@ class Lockstep:
             for it in self._examine(subject, ranks, seen[0], operation)
         ]
         for violation, subject in found:
+            if subject.is_corrupt:
+                continue
             others = {each.signature for each, other in found if other is not subject}
             # A core without examiners did just what the first did.
             if len(seen) > 1 and self.subjects[1].examiners and violation.signature not in others:
                 only = f"the cores differ: only {subject.core} does this"
                 violation = replace(violation, details=(*violation.details, only))
-            self._record(violation, subject.core, subject.examiners)
+            known = self._record(violation, subject.core, subject.examiners)
+            # Once a slot has two owners, all else that goes wrong follows from it.
+            subject.is_corrupt = bool(known) and violation.check == ownership.CHECK
+            self.over |= subject.is_corrupt
             self.failing = self.failing or subject.core
         if len(seen) > 1 and self.compares_cores:
             self._compare_cores(seen[0][0], seen[1][0])
@@ -205,8 +212,8 @@ class Lockstep:
             self._record(violation, f"{first.core} and {second.core}", examiners)
             self.compares_cores = one == other
 
-    def _record(self, violation: Violation, core: str, examiners: list[Examiner]) -> None:
-        """`examiners` are those of the ranks, or of the cores, that it is about."""
+    def _record(self, violation: Violation, core: str, examiners: list[Examiner]) -> str | None:
+        """`examiners` are those of the ranks, or of the cores, that it is about. Returns its known finding."""
         reached = {name for examiner in examiners for name in examiner.situations | examiner.facts}
         reached |= {f"earlier: {name}" for name in (*self.outcome.situations, *reached)}
         if len(examiners) > 1:
@@ -218,6 +225,7 @@ class Lockstep:
         # After a broken contract, whatever else goes wrong is a consequence.
         self.over |= violation.kind == "contract" and not known and violation.check != SANITY_CHECK
         self.over |= violation.check == "rank-agreement"
+        return known
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from radixspec.invariants import causes
 from radixspec.invariants.history import Step
 from radixspec.invariants.observation import Pool, PoolView, Snapshot, describe, show_tokens
 from radixspec.invariants.violation import LABELS, Violation, contract, pool_label
@@ -18,7 +19,7 @@ def check(step: Step) -> Iterator[Violation]:
     if state.mappings:
         yield from _inserts_free_only_live_swa(step)
     for pool, view in state.pools.items():
-        yield from _one_owner_each(state, pool, view)
+        yield from _one_owner_each(step, pool, view)
     for window in state.mappings:
         yield from _mapping_agrees(state, window)
 
@@ -55,8 +56,8 @@ def _owner(owner: Owner) -> str:
     return owner if isinstance(owner, str) else f"node {describe(owner)}"
 
 
-def _one_owner_each(state: Snapshot, pool: Pool, view: PoolView) -> Iterator[Violation]:
-    label, size = pool_label(pool), view.page
+def _one_owner_each(step: Step, pool: Pool, view: PoolView) -> Iterator[Violation]:
+    state, label, size = step.after, pool_label(pool), view.page
     unit = "slot" if size == 1 else "page"
     claims: list[tuple[int, Owner]] = [(page, FREE) for page in view.free]
     for owner, slots in _holdings(state, pool):
@@ -82,7 +83,8 @@ def _one_owner_each(state: Snapshot, pool: Pool, view: PoolView) -> Iterator[Vio
             yield contract(CHECK, f"{label} freed twice", f"{label} {unit} {page} was freed twice")
         else:
             summary = f"{label} {unit} {page} belongs to both {_owner(first)} and {_owner(owners[page])}"
-            yield contract(CHECK, f"{label} {'freed in use' if first == FREE else 'shared'}", summary)
+            field = f"{label} {'freed in use' if first == FREE else 'shared'}"
+            yield contract(CHECK, field, summary, facts=causes.of_a_second_owner(step, pool, page))
     elif len(owners) < len(view.pages) and (leaked := _unaccounted(state, pool, set(view.pages) - owners.keys())):
         page = min(leaked)
         yield contract(CHECK, f"{label} leaked", f"{label} {unit} {page} leaked: it is not free, and nobody holds it")

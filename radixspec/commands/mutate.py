@@ -19,6 +19,7 @@ from radixspec.campaigns.campaign import Campaign, campaign_on
 from radixspec.campaigns.targets import acceptance_of, base_of, head_of, start
 from radixspec.differential.errors import CannotCheck
 from radixspec.differential.formats.case import spacing_for
+from radixspec.differential.formats.config import DRIVERS
 from radixspec.differential.generate.gate import gate_cases, numbered_case
 from radixspec.differential.generate.mutants import mutants_of
 from radixspec.differential.runner.messages import Run, Trial, Tried
@@ -55,6 +56,7 @@ class Unmutated:
         self.accepted: set[int] = set()
         # Half as many again come after the gate's. A change that only they show counts as missed.
         cases = [numbered_case(number, 0, *scope) for number in range(self.gate_size * 3 // 2)]
+        self.drivers = [case.driver for case in cases]
         costs, runs = [], (Run(case, record=True, spacing=spacing_for(case)) for case in cases)
         for number, outcome in enumerate(campaign.target.outcomes(runs)):
             case, entry = cases[number], (number, outcome.digest())  # as a worker sees it, which knows no snapshot
@@ -72,6 +74,11 @@ class Unmutated:
             report.cover(case, outcome)
         # Cases that do not execute the line run as they do here, so a trial leaves them out and they are added back.
         self.seconds_through = list(itertools.accumulate(costs))
+
+    def in_turn(self, statement: int) -> list[tuple[int, int]]:
+        """The drivers alternate, or the many directed cases would use up a trial's patience."""
+        own = ([it for it in self.reach.get(statement, ()) if self.drivers[it[0]] == driver] for driver in DRIVERS)
+        return [case for turn in itertools.zip_longest(*own) for case in turn if case]
 
     def kind_of(self, file: str, line: int) -> str:
         return "scheduler" if file in SCHEDULER_FILES else "device" if point(file, line) in self.on_device else "lower"
@@ -122,7 +129,7 @@ def _judged(
     target: Target, package: Path, unmutated: Unmutated, places: list[tuple[str, int]], patience: int
 ) -> Iterator[Row]:
     def trial(file: str, index: int) -> Trial:
-        cases = unmutated.reach.get(point(file, mutants_of(package / file)[index].line), [])
+        cases = unmutated.in_turn(point(file, mutants_of(package / file)[index].line))
         return Trial(file, index, cases, unmutated.accepted, unmutated.gate_size, patience, seed=0)
 
     for task, reply in target.perform_all(itertools.starmap(trial, places)):

@@ -14,6 +14,7 @@ from sglang.srt.utils import poll_timer
 from radixspec.differential.adapter.hardware.standins import Clock, Replacement
 from radixspec.differential.adapter.theirs import Adder, Cache, Message, Params, Receipt, RequestKv, Result, Server
 from radixspec.differential.formats.config import Config
+from radixspec.differential.formats.launch import Launch
 from radixspec.models.state import FULL, HOST, SWA
 
 if TYPE_CHECKING:
@@ -49,6 +50,9 @@ class Release:
             (HiCacheController, "_start_storage_worker", lambda self, name, target: None),
             (poll_timer, "time", SimpleNamespace(perf_counter=lambda: Clock.now)),
         ]
+
+    def flags_of(self, launch: Launch) -> list[str]:
+        return launch.arguments
 
     def require_sessions(self) -> None:
         pass

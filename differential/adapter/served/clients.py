@@ -94,11 +94,8 @@ class Clients:
             request.text = list(theirs.origin_input_ids) if is_refused else request.text
         granted = None if is_refused else theirs.sampling_params.max_new_tokens
         owner = *op.key.namespace, op.lora
-        self.log.note(
-            traffic.Asked(
-                name, turn.answer, turn.stops, op.max_new_tokens, granted, owner, op.ignore_eos, request.streams
-            )
-        )
+        options = op.ignore_eos, request.streams, op.reasoning
+        self.log.note(traffic.Asked(name, turn.answer, turn.stops, op.max_new_tokens, granted, owner, *options))
         self.log.note(Enqueue(name, request.namespace, tuple(request.text), op.priority))
         if op.session and self.tags_sessions and not (request.streams or is_refused):
             self.log.note(JoinSession(name, op.session))

@@ -121,7 +121,7 @@ def launched(launch: Launch, device: str) -> Iterator[Callable[[str], Served]]:
         undo.callback(reset_context)
         reset_context()
         with _refusals():
-            words = ["--model-path", str(_folder_of(launch.model)), *FIXED_FLAGS, *launch.arguments]
+            words = ["--model-path", str(_folder_of(launch.model)), *FIXED_FLAGS, *release.flags_of(launch)]
             arguments = ServerArgs.from_cli_args(_parser().parse_args(words))
             arguments.resolve_once()
             arguments.check_server_args()

@@ -199,6 +199,7 @@ class Taps:
     def claim(self, call: Call, request: Req) -> bool:
         session = next((session for session, name in self.turns.items() if name == request.rid), None)
         self.turns.pop(session or "", None)
+        self.log.note(traffic.Releasing(request.rid))
         if is_kept := bool(call(request)):
             self.log.note(traffic.Parked(request.rid, f"session {session}"))
         return is_kept

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
 import torch
+from msgspec.structs import replace
 from sglang.srt.distributed import parallel_state
 from sglang.srt.environ import envs
 from sglang.srt.managers import cache_controller
@@ -40,6 +41,7 @@ from radixspec.differential.adapter.theirs import (
 )
 from radixspec.differential.errors import NotOffered
 from radixspec.differential.formats.config import Config
+from radixspec.differential.formats.launch import Launch
 from radixspec.models.state import FULL, MAMBA, SWA
 
 from .lending import accepted, parameters_of
@@ -97,6 +99,12 @@ class OlderRelease(Release):
             *unpinned,
             *_groups(),
         ]
+
+    def flags_of(self, launch: Launch) -> list[str]:
+        """Before there were levels, every chunk kept its state."""
+        if "hybrid_cache_checkpoints_level" not in parameters_of(ServerArgs):
+            launch = replace(launch, flags=replace(launch.flags, hybrid_cache_checkpoints_level=None))
+        return launch.arguments
 
     def require_sessions(self) -> None:
         raise NotOffered("sessions in their present form")
