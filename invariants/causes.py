@@ -21,7 +21,7 @@ from radixspec.models.events import (
 from radixspec.models.state import DEVICE, FULL, HOST, MAMBA, SWA, Prefix
 from radixspec.models.tree.match import window_step
 
-from .activities import Admission, Checkpoint, Content, Eviction, Forward, Lookup, Prefetch
+from .activities import Admission, Checkpoint, Content, DecodeRoom, Eviction, Forward, Lookup, Prefetch
 from .history import Step
 from .observation import Pool, Race
 from .positions import cached_positions, leads_to
@@ -77,6 +77,14 @@ def of_a_wrong_window(step: Step, reader: str, position: int, content: Content) 
         at_the_full_slot = step.after.pools[DEVICE, SWA].content[forward.slots[FULL][position] :][:1]
         if at_the_full_slot == [content]:
             yield "the window is read at the Full slot"
+
+
+def of_a_drop(step: Step, name: str) -> Iterator[str]:
+    """A request in mid-prefill cannot be retracted, whatever it holds."""
+    is_last = any(room.requests == [name] and not room.fits for room in step.of(DecodeRoom))
+    prefilling = (step.history.requests[it] for it, view in step.after.requests.items() if view.row)
+    if is_last and any(0 < it.computed < it.prompt_length for it in prefilling):
+        yield "no room to decode alone, beside a request in mid-prefill"
 
 
 def of_a_race(step: Step, race: Race) -> Iterator[str]:

@@ -84,7 +84,7 @@ def _checks(serving: Serving, scope: Scope) -> Iterator[tuple[str, Check]]:
     if rules := serving.scheduling:
         policy += [
             (True, scheduling.CHECK, scheduling.Moves(rules).check),
-            (True, admission.CHECK, admission.Admissions(rules).check),
+            (True, admission.CHECK, admission.Admissions(rules, scope.storage).check),
         ]
     for applies, name, check in safety + policy if scope.has_spec else safety:
         if applies:

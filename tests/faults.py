@@ -305,7 +305,7 @@ for quitter in [it for it in self.waiting_queue if recv_req.matches(it.rid) and 
         "device", "race",
         RESULTS, "process_batch_result_prefill", "result.copy_done is not None", "False"),
     "token_of_a_retracted_request_is_kept": fault(
-        "device", "output no-exception",
+        "device", "output no-exception hits-kept",
         SCHEDULER, "still_in_batch", "", "return not req.finished()"),
     "cached_tokens_count_every_chunk": fault(
         "device", "output",

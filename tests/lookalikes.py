@@ -71,6 +71,7 @@ LOOKALIKES = {
     "ignore-eos-request-is-never-admitted": [
         Edit(ADMISSION, "add_one_req", "", "if req.sampling_params.ignore_eos:\n    return AddReqResult.NO_TOKEN")
     ],
+    "last-decode-is-dropped-beside-a-chunk": [Edit(BATCH, "check_decode_mem", "", "return False")],
     "prompt-near-the-pool-is-never-admitted": NO_LONG_PROMPT_IS_ADMITTED,
     "prompt-beyond-the-swa-pool-is-never-admitted": NO_LONG_PROMPT_IS_ADMITTED,
     "swa-device-hit-is-never-admitted": NO_HIT_IS_ADMITTED,

@@ -24,8 +24,9 @@ _POLICIES_THAT_CUT_CHUNKS = ("shortest-prefill-first", "uniboost")
 
 
 class Admissions:
-    def __init__(self, rules: Scheduling) -> None:
-        self.rules, self.roster = rules, Roster()
+    def __init__(self, rules: Scheduling, has_storage: bool) -> None:
+        self.rules, self.has_storage, self.roster = rules, has_storage, Roster()
+        self.hits: dict[str, int] = {}  # by request: what its latest lookup found on the device
         self.is_full = False  # after a refusal nothing is offered until a running request has left
         self.offered: dict[str, on.Admission] = {}  # in this round
         self.fetching: set[str] = set()  # likewise, those that wait for storage
@@ -42,6 +43,11 @@ class Admissions:
                 self.offered, self.fetching, self.before = {}, set(), list(self.roster.running)
             case on.PrefetchProgress(done=False) | on.Prefetch() | on.Admission(fetches_again=True):
                 self.fetching.add(call.request)
+            case on.Lookup():
+                # One whose device hit has shrunk while it waited may ask storage for what it lost.
+                if self.has_storage and call.on_device < self.hits.get(call.request, 0):
+                    self.fetching.add(call.request)
+                self.hits[call.request] = call.on_device
             case on.Admission():
                 yield from self._is_next(call.request)
                 self.offered[call.request] = call

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from radixspec.invariants import stalls
+from radixspec.invariants import causes, stalls
 from radixspec.invariants.activities import Retract
 from radixspec.invariants.history import Step
 from radixspec.invariants.traffic import Asked, Leftover, Sent, Stalled
@@ -26,7 +26,9 @@ def check(step: Step) -> Iterator[Violation]:
     for sent in step.of(Sent):
         if sent.ending == "abort" and not _may_be_dropped(step, sent.request) and _counts(step):
             summary = f"request {sent.request} was taken, and is dropped although nobody aborted it"
-            yield contract(CHECK, "dropped", summary, f"the server says: {sent.reason}")
+            yield contract(
+                CHECK, "dropped", summary, f"the server says: {sent.reason}", facts=causes.of_a_drop(step, sent.request)
+            )
         elif sent.ending in ("length", "stop"):
             step.history.tally.count(RULE, True)
     for left in step.of(Leftover):
