@@ -1,21 +1,23 @@
 """Steps per CPU second of SGLang alone on generated cases: no recorder, stamps, snapshots, spec or invariants.
 
-usage: python benchmarks/bare.py SEED SECONDS [SHAPE SIZE TIER]
-With a shape, it prints how many times longer the judged run of that one large tree takes.
+usage: python benchmarks/bare.py SEED SECONDS [served | SHAPE SIZE TIER]
+With `served` or a shape, it prints how many times longer the judged run of served cases, or of one large tree, takes.
 """
 
 import gc
 import itertools
 import sys
 import time
+from collections import deque
 from contextlib import contextmanager
 from random import Random
 from unittest.mock import patch
 
+from radixspec.differential.errors import NotOffered
 from radixspec.differential.formats.case import spacing_for
 from radixspec.differential.formats.config import TIERS
 from radixspec.differential.formats.known import load_known
-from radixspec.differential.formats.operations import ENDING
+from radixspec.differential.formats.operations import ENDING, Release
 from radixspec.differential.generate.gate import generated
 from radixspec.differential.generate.shapes import SHAPES, extreme
 from radixspec.differential.runner import server
@@ -32,8 +34,8 @@ def emit(model, batch, starts, tracked, outputs):
 
 @contextmanager
 def unobserved():
-    from radixspec.differential.adapter import rank
-    from radixspec.differential.adapter.directed import forward, transfers
+    from radixspec.differential.adapter import rank, transfers
+    from radixspec.differential.adapter.directed import forward
 
     with (
         patch.object(rank, "Recorder", lambda *_: None),
@@ -63,6 +65,41 @@ def run_bare(case):
     return steps
 
 
+def served_ratio(seed, seconds, known):
+    """Of the steps alone, on one core. Both runs have the model's stand-in, and neither counts the server's start."""
+    from radixspec.differential.adapter.drivers import deployed
+    from radixspec.differential.adapter.hardware import accesses
+    from radixspec.differential.adapter.served import server as served
+    from radixspec.differential.compare.lockstep import Watch, lockstep
+
+    def timed(steps):
+        begun = time.process_time()
+        deque(steps, 0)
+        return time.process_time() - begun
+
+    judged = bare = 0.0
+    for number in itertools.takewhile(lambda _: judged + bare < seconds, itertools.count()):
+        case = generated(number, seed, TIERS, "served")
+        ops = (*case.ops, Release())
+        try:
+            with lockstep(case.launch, Watch(CORES[:1], known=known)) as runner:
+                own = timed(runner.step(op) for op in ops if not runner.over)
+        except NotOffered:
+            continue
+        if runner.outcome.failures:
+            continue
+        with (
+            unobserved(),
+            patch.object(served.Served, "_look", lambda self, _: self.log.take()),
+            patch.object(served, "leftovers", lambda *_: ()),
+            patch.object(accesses, "launch", lambda *_: None),
+            deployed(case.launch, "cpu") as start,
+        ):
+            deployment = start(CORES[0])
+            judged, bare = judged + own, bare + timed(look for op in ops for look in deployment.take(op))
+    return judged / bare
+
+
 def main():
     seed, seconds = int(sys.argv[1]), float(sys.argv[2])
     known = load_known()
@@ -72,6 +109,9 @@ def main():
     for number in range(WARM_UP_CASES):
         run_case(generated(number, seed + 1, TIERS), Watch(CORES, known=known.findings))
     gc.freeze()
+    if sys.argv[3:] == ["served"]:
+        print(served_ratio(seed, seconds, known.findings))
+        return
     if len(sys.argv) > 3:
         case = extreme(Random(seed), SHAPES[sys.argv[3]], int(sys.argv[4]), (sys.argv[5],))
         begun = time.process_time()

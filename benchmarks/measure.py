@@ -81,7 +81,7 @@ def lower(seed):
 
 
 def scheduler(seed):
-    report, _ = radixspec("mutate", "--lines", "scheduler", "--seed", seed)
+    report, _ = radixspec("mutate", "--lines", "scheduler", "--drivers", "served", "--patience", 14, "--seed", seed)
     show_kills("the scheduler's lines", report)
 
 
@@ -170,12 +170,16 @@ def repeatable(seed):
 
 def speed(seed):
     def steps_per_second(jobs, one_core=False):
-        options = ("--seed", seed, "--budget", FUZZ_SECONDS, "--jobs", jobs)
+        options = ("--seed", seed, "--budget", FUZZ_SECONDS, "--jobs", jobs, "--drivers", "directed")
         return radixspec("fuzz", *options, one_core=one_core)[0]["steps"] / FUZZ_SECONDS
 
     bare, one, two = script("bare.py", seed, FUZZ_SECONDS / 2), steps_per_second(1, True), steps_per_second(2)
     print(f"steps a second: bare {bare:.0f}, fuzz on one core {one:.0f}, on two {two:.0f}")
     print(f"fuzz over bare: {bare / one:.2f}; two workers over one: {two / one:.2f}")
+
+
+def served(seed):
+    print(f"a judged served step over a bare one: {script('bare.py', seed, FUZZ_SECONDS, 'served'):.2f}")
 
 
 def shapes(seed):
@@ -253,7 +257,20 @@ def campaign(seed):
 
 PARTS = {
     part.__name__: part
-    for part in (kills, device, lower, scheduler, shrinking, first_seen, repeatable, speed, shapes, commands, campaign)
+    for part in (
+        kills,
+        device,
+        lower,
+        scheduler,
+        shrinking,
+        first_seen,
+        repeatable,
+        speed,
+        served,
+        shapes,
+        commands,
+        campaign,
+    )
 }
 
 if __name__ == "__main__":

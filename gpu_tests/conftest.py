@@ -46,7 +46,9 @@ def start(request):
     def start_on(device, sglang=None, cores=None):
         cores = cores or tuple(request.config.getoption("--cores", "python,rust").split(","))
         # Page hashing needs a compiler, so only the tests that use it ask for it.
-        return started(Setup(sglang and str(sglang), cores, device, ("device",), 1, load_known()))
+        return started(
+            Setup(sglang and str(sglang), cores, device, ("device",), 1, load_known(), drivers=("directed",))
+        )
 
     return start_on
 

@@ -54,6 +54,7 @@ class Admission(Stage):
     hit: int = 0
     storage_branch: int | None = None  # under buffer_only, storage can show a longer branch than the tree did
     fetches_again: bool = False
+    fills_the_batch: bool = False  # it is refused for lack of memory
 
 
 @dataclass

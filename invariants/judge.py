@@ -8,7 +8,19 @@ from radixspec.models.serving.requests import Serving
 
 from .history import History, Step
 from .observation import Observation
-from .policy import admission, copies, evictions, host_room, linked_store, publishing, reuse, scheduling, staging
+from .policy import (
+    admission,
+    copies,
+    evictions,
+    host_room,
+    linked_store,
+    offers,
+    publishing,
+    reuse,
+    scheduling,
+    staging,
+    tracking,
+)
 from .safety import (
     checkpoints,
     content,
@@ -85,6 +97,8 @@ def _checks(serving: Serving, scope: Scope) -> Iterator[tuple[str, Check]]:
         policy += [
             (True, scheduling.CHECK, scheduling.Moves(rules).check),
             (True, admission.CHECK, admission.Admissions(rules, scope.storage).check),
+            (True, admission.CHECK, offers.Offers(rules).check),
+            (serving.tracks_states, publishing.CHECK, tracking.check),
         ]
     for applies, name, check in safety + policy if scope.has_spec else safety:
         if applies:

@@ -332,6 +332,15 @@ if self.was_full and self.chunked_req is None:
     "one_request_a_batch": fault(
         "device", "admission",
         ADMISSION, "add_one_req", "", "if self.can_run_list:\n    return AddReqResult.OTHER"),
+    "nobody_is_preempted": fault(
+        "device,host", "admission",
+        ADMISSION, "preempt_to_schedule", "", "return False"),
+    "queue_is_read_although_memory_ran_out": fault(
+        "device,host", "admission",
+        ADMISSION, "batch_is_full_after_rejection", "", "return False"),
+    "lazy_tracking_saves_nothing_while_decoding": fault(
+        "device,host", "checkpoint",
+        BATCH, "mamba_lazy_prealloc_at_boundary", "", "return track_mask_cpu & False"),
     "retracted_request_asks_no_storage": fault(
         "storage", "storage",
         SCHEDULER, "_prefetch_kvcache", "", "if req.retracted_stain:\n    return"),

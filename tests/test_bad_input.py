@@ -12,8 +12,11 @@ from scratch import Edit, radixspec, report_of, scratch_sglang, writable
 from radixspec.differential.formats.case import load_case, save_case
 from radixspec.differential.formats.known import BUNDLED_CASES
 from radixspec.differential.generate.generator import generate
+from radixspec.differential.generate.traffic import generate_served
 
 GOOD = {"format": 1, "config": {}, "ops": [{"op": "match", "key": {"tokens": [1]}}]}
+FLAGS = {"max_total_tokens": 64, "max_running_requests": 2}
+SERVED = {"format": 2, "launch": {"flags": FLAGS}, "ops": []}
 LONG_DECODE = {"op": "decode", "requests": ["r"], "tokens": [1] * 250_000}
 PROMPT = {"request": "r", "key": {"tokens": [1]}}
 
@@ -32,7 +35,13 @@ def refusal(*arguments, cwd, **options):
         ("[" * 100_000, "not a valid case"),
         (json.dumps(GOOD)[:-5], "line 1"),
         ('{"format": 1, "config": {"page": 1, "page": 2}, "ops": []}', "`page` is given twice"),
-        (json.dumps(GOOD | {"format": 2, "future": 1}), "has format 2"),
+        (json.dumps(GOOD | {"format": 3, "future": 1}), "has format 3"),
+        (json.dumps(SERVED | {"format": 1}), "takes no `launch`"),
+        (json.dumps(SERVED | {"ops": GOOD["ops"]}), "a served case has no operation `match`"),
+        (json.dumps(SERVED | {"launch": {"flags": FLAGS | {"model_path": "/etc"}}}), "model_path"),
+        (json.dumps(SERVED | {"launch": {"flags": FLAGS, "env": {"LD_PRELOAD": "x"}}}), "LD_PRELOAD"),
+        (json.dumps(SERVED | {"launch": {"flags": FLAGS | {"enable_hierarchical_cache": True}}}), "hicache_ratio"),
+        (json.dumps(SERVED | {"ops": [{"op": "iterate", "times": 70_000}]}), "70,000 iterations"),
         (json.dumps(GOOD | {"config": {"pgae": 2}}), "pgae"),
         (json.dumps(GOOD | {"config": {"page": 0}}), "config.page"),
         (json.dumps(GOOD | {"config": {"page": 4096, "full_pages": 4096}}), "at most 1048576 tokens"),
@@ -78,14 +87,14 @@ def test_bad_option(arguments, cause, tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_case_reads_back_however_an_editor_saves_it(encoding, tmp_path):
     path = tmp_path / "case.json"
-    for seed in range(20):
-        save_case(generate(seed), path)
+    for case in (draw(seed) for draw in (generate, generate_served) for seed in range(20)):
+        save_case(case, path)
         path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
-        assert load_case(path) == generate(seed)
+        assert load_case(path) == case
 
 
 def test_stored_cases_open():
-    paths = list(BUNDLED_CASES.glob("*.json"))
+    paths = list(BUNDLED_CASES.rglob("*.json"))
     assert paths
     assert all(load_case(path).ops for path in paths)
 

@@ -7,12 +7,12 @@ import sys
 
 import pytest
 from faults import DOUBLE_FREE_AT_THE_FLOOR
-from scratch import new_findings, report_of, scratch_sglang, wait_until
+from scratch import QUICK, new_findings, report_of, scratch_sglang, wait_until
 
 from radixspec.differential.formats.known import BUNDLED_CASES, load_known
 
 
-def test_gate_passes_and_reaches_every_hard_situation(tmp_path):
+def test_gate_passes_and_reaches_every_hard_situation(tmp_path, cold):
     case = BUNDLED_CASES / "state-cost-tie.json"
     mended = {"id": "mended", "reason": "r", "case": str(case), "kind": "spec", "check": "state", "fields": ["nodes"]}
     (tmp_path / "known.json").write_text(json.dumps({"format": 1, "findings": [mended]}))
@@ -27,7 +27,9 @@ def test_gate_passes_and_reaches_every_hard_situation(tmp_path):
     assert known["short-key-window-hits"]["generated"]
     assert report["stale_known_findings"] == ["mended"]
     assert not (tmp_path / "out").exists()
-    assert "dfs_weight_order" in report["unexercised"]["core methods"]
+    assert "rotation_base_of" in report["unexercised"]["core methods"]
+    assert "--enable-lmcache" in report["unexercised"]["launch flags"]
+    assert "--enable-mixed-chunk" not in report["unexercised"]["launch flags"]
     assert "match_prefix" not in report["unexercised"]["core methods"]
     assert report["rust_binary"].startswith("bundled")
     assert (report["sglang"], report["trees"]["head"]["commit"]) == ("1.0.1", None)
@@ -37,7 +39,7 @@ def test_gate_passes_and_reaches_every_hard_situation(tmp_path):
 
 def test_one_cause_is_one_finding_whatever_the_number_of_jobs(tmp_path):
     copy = scratch_sglang(tmp_path, DOUBLE_FREE_AT_THE_FLOOR)
-    options = ("--sglang", copy, "--cores", "python", "--tiers", "device")
+    options = ("--sglang", copy, "--cores", "python", "--tiers", "device", "--drivers", "directed")
     whole = report_of("check", *options, "--jobs", 3, "--shard", "2/8", cwd=tmp_path, status=1)
     first = report_of(
         "check", *options, "--jobs", 1, "--shard", "2/8", "--fail-fast", "--out", "first", cwd=tmp_path, status=1
@@ -54,7 +56,7 @@ def test_interrupted_fuzz_keeps_its_findings_and_leaves_no_files(stop, tmp_path,
     copy = scratch_sglang(tmp_path, DOUBLE_FREE_AT_THE_FLOOR)
     (tmp_path / "temporary").mkdir()
     monkeypatch.setenv("TMPDIR", str(tmp_path / "temporary"))
-    options = ["--sglang", copy, "--cores", "python", "--seed", "1", "--budget", "90", "--jobs", "1", "--json"]
+    options = ["--sglang", copy, *QUICK, "--seed", "1", "--budget", "90", "--json"]
     with subprocess.Popen(
         [sys.executable, "-m", "radixspec", "fuzz", *options],
         cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True,

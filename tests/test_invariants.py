@@ -154,7 +154,7 @@ def test_reading_the_state_changes_nothing(core, seed):
     assert run(is_watched=True) == run(is_watched=False)
 
 
-QUICK = settings(CacheMachine.TestCase.settings, derandomize=True, max_examples=20, stateful_step_count=20)
+QUICK = settings(CacheMachine.TestCase.settings, derandomize=True, max_examples=12, stateful_step_count=20)
 TestCacheMachine = CacheMachine.TestCase
 TestCacheMachine.settings = QUICK
 

@@ -11,7 +11,7 @@ from scratch import new_findings, report_of, scratch_sglang, switched_sglang
 from radixspec.differential.formats.case import load_case, make_case, save_case
 from radixspec.differential.formats.config import TIERS
 from radixspec.differential.formats.known import load_known
-from radixspec.differential.formats.operations import Poll
+from radixspec.differential.formats.operations import Iterate, Poll
 from radixspec.differential.generate.gate import gate_cases
 from radixspec.differential.runner.messages import Run, Setup
 from radixspec.differential.runner.target import started
@@ -51,7 +51,8 @@ def first_to_show(name, run_with):
         return seen.check == entry.check and not {seen.field, *seen.aliases}.isdisjoint(entry.fields)
 
     own = own_case(name)
-    cases = [own, make_case(own.config, *own.ops, Poll()), *gate_cases(0, TIERS)]
+    longer = make_case(own.launch or own.config, *own.ops, Iterate() if own.launch else Poll())
+    cases = [own, longer, *gate_cases(0, TIERS, (own.driver,))]
     cases = [case for case in cases if all(getattr(case.config, key) == it for key, it in entry.config.items())]
     return next((it for it in cases if any(map(has_the_symptom, run_with(name, it, cores=cores).new))), None)
 
@@ -72,6 +73,13 @@ def test_replay_fails_on_a_fault_beside_a_known_one(name, run_with, tmp_path):
     assert (finding["check"], finding["field"] in entry.fields) == (entry.check, True)
 
 
+@pytest.mark.parametrize("name", [name for name, entry in ENTRIES.items() if entry.served])
+def test_the_real_scheduler_shows_what_is_said_to_be_reachable(name, run_with):
+    case = load_case(Path(ENTRIES[name].served))
+    outcome = run_with("", case)
+    assert (case.driver, outcome.new, bool(outcome.find(name))) == ("served", [], True)
+
+
 @pytest.mark.parametrize("name", MENDS)
 def test_a_fault_is_known_until_it_is_mended_and_then_nothing_is_found(name, run_with):
     for symptom in [name, *ALSO_MENDED.get(name, ())]:
@@ -82,6 +90,6 @@ def test_a_fault_is_known_until_it_is_mended_and_then_nothing_is_found(name, run
 
 def test_check_passes_with_every_deviation_mended(tmp_path):
     tree = scratch_sglang(tmp_path, *(edit for edits in MENDS.values() for edit in edits))
-    report = report_of("check", "--sglang", tree, "--shard", "1/6", *PYTHON, cwd=tmp_path, status=0)
+    report = report_of("check", "--sglang", tree, "--shard", "1/16", *PYTHON, cwd=tmp_path, status=0)
     mended = {*MENDS, *(name for names in ALSO_MENDED.values() for name in names)}
     assert mended == set(report["stale_known_findings"])

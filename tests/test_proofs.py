@@ -1,10 +1,11 @@
 """prove and check, as a user runs them: they pass on the real SGLang, and name the input of a planted fault."""
 
 import pytest
-from scratch import Edit, new_findings, radixspec, report_of, scratch_sglang
+from scratch import QUICK, Edit, new_findings, radixspec, report_of, scratch_sglang
 
 from radixspec.differential.formats.known import load_known
 
+PYTHON_DIRECTED = ("--cores", "python", "--drivers", "directed")
 GATE = ("mem_cache/kv_cache_builder.py", "swa_gates_tree_prefix_match")
 VALIDATOR = ("mem_cache/unified_cache/components/swa.py", "create_match_validator")
 MODE_RULE = ("arg_groups/hicache_hook.py", "validate_hicache_host_memory_mode")
@@ -56,7 +57,7 @@ def test_prove_passes_and_says_how_each_obligation_was_settled(tmp_path):
 @pytest.mark.parametrize("name", FAULTS)
 def test_planted_fault_fails_check_and_its_input_is_named(name, tmp_path):
     edit, obligation, named = FAULTS[name]
-    options = ("--sglang", scratch_sglang(tmp_path, edit), "--cores", "python", "--jobs", 1, "--fail-fast")
+    options = ("--sglang", scratch_sglang(tmp_path, edit), *PYTHON_DIRECTED, "--jobs", 1, "--fail-fast")
     (finding,) = new_findings(report_of("check", *options, cwd=tmp_path, status=1))
 
     assert finding["check"] == obligation
@@ -67,7 +68,7 @@ def test_fault_beyond_the_fuzzers_sizes_gets_a_case_that_replay_confirms(tmp_pat
     clamp = "if isinstance(sliding_window_size, int): sliding_window_size = min(sliding_window_size, 300)"
     edit = Edit(*VALIDATOR, "ct = ", f"{clamp}\n        ct = ")
     options = ("--sglang", scratch_sglang(tmp_path, edit), "--cores", "python")
-    done = radixspec("check", *options, "--tiers", "device", "--jobs", 1, "--fail-fast", cwd=tmp_path)
+    done = radixspec("check", *options, *QUICK, "--fail-fast", cwd=tmp_path)
 
     assert done.returncode == 1
     assert "sglang_swa_validator_equals_the_spec also fails" in done.stdout
@@ -80,7 +81,7 @@ def test_known_finding_that_base_has_mended_is_new(tmp_path):
     mended = Edit(*VALIDATOR, ">= sliding_window_size", ">= sliding_window_size or not gates_prefix_match")
     (tmp_path / "head").mkdir()
     trees = ("--sglang", scratch_sglang(tmp_path / "head"), "--base", scratch_sglang(tmp_path, mended))
-    options = ("--cores", "python", "--tiers", "device", "--jobs", 1, "--fail-fast")
+    options = (*QUICK, "--fail-fast")
     report = report_of("check", *trees, *options, cwd=tmp_path, status=1)
 
     failed = [each["name"] for each in report["obligations"] if each["status"] == "failed"]
@@ -96,7 +97,7 @@ if cfg.disaggregation_mode == "decode" and cfg.enable_hierarchical_cache:
     if not cfg.disaggregation_decode_enable_radix_cache:
         raise ValueError("disable-radix-cache is mutually exclusive with a decode server")"""
     sglang = scratch_sglang(tmp_path, Edit("arg_groups/hicache_hook.py", "handle_hicache", "", faults))
-    options = ("--sglang", sglang, "--cores", "python", "--jobs", 1, "--fail-fast")
+    options = ("--sglang", sglang, *PYTHON_DIRECTED, "--jobs", 1, "--fail-fast")
     (finding,) = new_findings(report_of("check", *options, cwd=tmp_path, status=1))
 
     expected = {"sglang_resolves_launches_as_the_spec_does", "conflict_names_only_flags_that_were_given"}

@@ -157,7 +157,9 @@ def settle(tmp_path_factory):
         @cache
         def target(side):
             patch.setenv("SWITCH", str(folder / side))
-            return running.enter_context(started(Setup(str(copy), CORES, "cpu", TIERS, 1, load_known())))
+            return running.enter_context(
+                started(Setup(str(copy), CORES, "cpu", TIERS, 1, load_known(), drivers=("directed",)))
+            )
 
         def run(change, module, base=None, thorough=False, witnessed=False, only=""):
             (folder / "head").write_text(change)

@@ -10,7 +10,7 @@ from scratch import INSTALLED, installed_cases, new_findings, radixspec, report_
 from radixspec.differential.formats.case import load_case
 from radixspec.differential.runner.sources import locate
 
-SHARE = ("--jobs", 1, "--tiers", "device", "--shard", "2/6")
+SHARE = ("--jobs", 1, "--tiers", "device", "--drivers", "directed", "--shard", "2/6")
 
 
 def test_kept_cases_of_format_1_open():
@@ -33,6 +33,13 @@ def test_cores_of_0_5_20_gate_the_ring_differently(tmp_path):
     report = report_of("check", "--sglang", "0.5.20", *SHARE, cwd=tmp_path, status=1)
     stories = [finding["story"] for finding in new_findings(report) if finding["check"] == "hits-kept"]
     assert any("ring" in story and "the cores differ: only rust" in story for story in stories)
+
+
+@pytest.mark.parametrize("release", ["0.5.22", "0.5.23"])
+def test_the_scheduler_of_an_older_release_is_served(release, tmp_path):
+    case = installed_cases() / "served" / "state-of-a-later-position.json"
+    report = report_of("replay", case, "--sglang", release, cwd=tmp_path, status=0)
+    assert "state-of-a-later-position" in {finding["id"] for finding in report["findings"]}
 
 
 def test_0_5_21_fails_the_proofs_of_the_gate_and_of_buffer_only(tmp_path):

@@ -23,7 +23,20 @@ def folder(tmp_path_factory):
     served = [op for n in "12" for op in (Admit((Prompt(n, Key((int(n),), salt=HOSTILE)),)), Finish(n))]
     save_case(make_case(Config(), *served, Evict(full=1)), folder / "cases" / "order.json")
     files = ("--junit", "junit.xml", "--markdown", "summary.md", "--cases", "cases", "--out", "out")
-    report_of("check", "--sglang", faulty, "--tiers", "device", "--shard", "1/256", *files, cwd=folder, status=1)
+    report_of(
+        "check",
+        "--sglang",
+        faulty,
+        "--tiers",
+        "device",
+        "--drivers",
+        "directed",
+        "--shard",
+        "1/256",
+        *files,
+        cwd=folder,
+        status=1,
+    )
     return folder
 
 

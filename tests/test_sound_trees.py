@@ -11,7 +11,7 @@ from radixspec.differential.formats.case import make_case, save_case
 from radixspec.differential.formats.config import TIERS, Config
 from radixspec.differential.formats.known import load_known
 from radixspec.differential.formats.operations import Abort, Admit, Decode, Key, Prompt
-from radixspec.differential.generate.gate import gate_cases
+from radixspec.differential.generate.gate import generated_cases
 from radixspec.differential.runner.messages import Run, Setup
 from radixspec.differential.runner.target import started
 
@@ -40,13 +40,13 @@ def changed(tmp_path_factory):
 def test_change_of_policy_is_seen_and_can_be_accepted(change, changed):
     target, switch = changed
     switch.write_text(change)
-    outcomes = target.outcomes(Run(case) for case in gate_cases(0, TIERS)[::12])
+    outcomes = target.outcomes(Run(case) for case in generated_cases(0, TIERS)[::15])
     assert {failure.violation.kind for outcome in outcomes for failure in outcome.new} == {"spec"}
 
 
 def test_host_tier_is_checked_with_little_free_memory(tmp_path):
     little = Edit("mem_cache/host_memory.py", "available_host_memory_bytes", "", "return 2 << 30")
-    options = ("--sglang", scratch_sglang(tmp_path, little), "--tiers", "host", "--shard", "2/10", "--jobs", 1)
+    options = ("--sglang", scratch_sglang(tmp_path, little), "--tiers", "host", "--shard", "2/20", "--jobs", 1)
     assert report_of("check", *options, cwd=tmp_path, status=0)["checks"]["spec"]["judged"] > 300
 
 

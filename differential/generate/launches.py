@@ -84,6 +84,7 @@ def _scheduling(dice: _Dice, grid: int, has_state: bool) -> Given:
             0.3, schedule_low_priority_values_first=[True], schedule_policy=["lof"], retraction_policy=["priority"]
         )
         flags |= dice.sometimes(0.1, disable_priority_preemption=[True])
+        flags |= dice.sometimes(0.2, max_queued_requests=[2, 3])
     else:
         flags |= dice.sometimes(0.45, schedule_policy=get_args(QueuePolicy))
     policies = ["lfu", "slru", "priority", *["state_cost"] * has_state]

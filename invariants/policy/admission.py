@@ -58,6 +58,7 @@ class Admissions:
                 forwards = [it for it in step.of(on.Forward) if it.request in call.prefilled]
                 yield from self._keeps_the_limits(step, forwards, len(call.decoded))
                 yield from self._leaves_none_that_fits(step, forwards)
+                yield from self._makes_way(step, call)
                 self.is_full |= bool(self.roster.waiting) and (
                     len(self.roster.running) >= self.rules.most_running
                     or any(not it.admitted for it in self.offered.values())
@@ -65,6 +66,17 @@ class Admissions:
                 )
             case traffic.Sent() | on.Retract() if call.request in self.roster.decoding:
                 self.is_full &= isinstance(call, traffic.Sent) and not call.ending
+
+    def _makes_way(self, step: Step, planned: traffic.Planned) -> Iterator[Violation]:
+        """Every place is taken by a request that goes on decoding, so only preemption can admit an urgent one."""
+        rules, roster, known = self.rules, self.roster, self.roster.candidates
+        is_full = len(planned.decoded) >= rules.most_running and set(planned.decoded) == set(self.before)
+        if rules.preempts_beyond is None or planned.prefilled or not (is_full and roster.waiting):
+            return
+        first = min(roster.waiting, key=lambda name: rules.place_in_queue(known[name]) or ())
+        victims = [name for name in planned.decoded if rules.may_preempt(known[first], known[name])]
+        if victims and not self._is_tight(step, [first]):
+            yield policy(CHECK, "not preempted", f"request {first} waits, although it may preempt {victims[0]}")
 
     def _queue(self) -> list[str]:
         """Those that may still be offered in this round."""

@@ -112,11 +112,11 @@ class Moves:
         rules, roster = self.rules, self.roster
         is_wanted = name not in step.history.cancelled and roster.asked[name].granted is not None
         if is_wanted and rules.most_queued and step.operation == "arrive":
-            urgencies = [rules.urgency(roster.candidates[it]) * rules.by_priority for it in roster.waiting]
+            claims = [rules.claim_to_the_queue(roster.candidates[it]) for it in roster.waiting]
             if len(roster.waiting) <= rules.most_queued:
                 yield policy(CHECK, "queue not full", f"request {name} is turned away although the queue has room")
-            elif urgencies[roster.waiting.index(name)] > min(urgencies) and not step.has(on.Retract):
-                yield policy(CHECK, "queue victim", f"request {name} is turned away before a less urgent one")
+            elif claims[roster.waiting.index(name)] > min(claims) and not step.has(on.Retract):
+                yield policy(CHECK, "queue victim", f"request {name} is turned away before a later or less urgent one")
 
     def _inputs_take_effect(self, step: Step) -> Iterator[Violation]:
         roster = self.roster

@@ -64,6 +64,10 @@ class Scheduling:
         places = {"fcfs": (rank, request.queued_at), "lof": (rank, -request.max_new_tokens)}
         return places.get(self.queue_policy)
 
+    def claim_to_the_queue(self, request: Candidate) -> tuple[int, ...]:
+        """A full queue turns the lowest away."""
+        return self.urgency(request) * self.by_priority, -request.queued_at
+
     def worth_keeping(self, request: Candidate) -> tuple[int, ...]:
         """The lowest is retracted first: it loses the least output, and frees the longest prompt."""
         return self.urgency(request) * self.retracts_by_priority, request.delivered, -request.prompt_length

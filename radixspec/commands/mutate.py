@@ -111,6 +111,9 @@ def mutate(options: MutateOptions, report: Report) -> None:
             and options.lines in (None, unmutated.kind_of(file, mutant.line))
         ]
         Random(options.seed).shuffle(places)
+        statements = {point(file, mutants_of(package / file)[index].line) for file, index in places}
+        reached = sum(any(case < unmutated.gate_size for case, _ in unmutated.reach.get(it, ())) for it in statements)
+        report.extra |= {"statements": len(statements), "statements_reached": reached}
         rows: list[Row] = []
         try:
             for row in _judged(target, package, unmutated, places, options.patience):
@@ -155,9 +158,10 @@ def _summarise(report: Report, rows: list[Row], possible: int, patience: int) ->
     tally = Counter[str](row.verdict for row in rows)
     judged, seen = tally["killed"] + tally["survived"], sum(row.seen_by_diff for row in rows)
     counts = {verdict: tally[verdict] for verdict in ("killed", "survived", "unchanged", "unreached")}
-    report.extra = {**counts, "kill_rate": tally["killed"] / judged if judged else None, "mutants": rows}
+    report.extra |= {**counts, "kill_rate": tally["killed"] / judged if judged else None, "mutants": rows}
     lines = [f"survived  {it.file}:{it.line} {it.function}: {it.change}" for it in rows if it.verdict == "survived"]
     lines.append(f"{len(rows):,} of {possible:,} possible mutants were drawn, and {judged} changed behaviour")
+    lines.append("the gate executes {statements_reached:,} of their {statements:,} statements".format(**report.extra))
     if judged:
         lines.append(
             f"check kills {tally['killed']} ({tally['killed'] / judged:.1%}), diff sees {seen} ({seen / judged:.1%})"

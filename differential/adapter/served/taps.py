@@ -151,6 +151,7 @@ class Taps:
             admission.admitted, admission.hit = request in adder.can_run_list, request.prefix_len
             admission.storage_branch = request.swa_branching_seqlen if self.rank.config.buffer_only else None
         if not admission.admitted:
+            admission.fills_the_batch = verdict.name == "NO_TOKEN"
             self.refused.append(request.rid)
         elif session:
             self.turns[session] = request.rid
