@@ -78,8 +78,9 @@ def served_ratio(seed, seconds, known):
         return time.process_time() - begun
 
     judged = bare = 0.0
-    for number in itertools.takewhile(lambda _: judged + bare < seconds, itertools.count()):
-        case = generated(number, seed, TIERS, "served")
+    numbers = itertools.count()
+    while judged + bare < seconds:
+        case = generated(next(numbers), seed, TIERS, "served")
         ops = (*case.ops, Release())
         try:
             with lockstep(case.launch, Watch(CORES[:1], known=known)) as runner:

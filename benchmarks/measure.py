@@ -17,6 +17,7 @@ from random import Random
 from unittest import mock
 
 import psutil
+from msgspec.structs import replace
 from peer import statement_share
 
 from radixspec.campaigns.campaign import Campaign
@@ -149,18 +150,19 @@ def first_seen(_):
 
 
 def repeatable(seed):
-    """The gate's cases under different allocators, heap layouts, hash seeds and numbers of workers."""
+    """The gate's cases, each on the cores that `check` gives it, under other allocators, heaps, hash seeds and --jobs."""
     cases, rng = gate_cases(0, TIERS)[:: int(os.environ.get("EVERY", 1))], Random(seed)
     digests = [set() for _ in cases]
     for run in range(int(os.environ.get("RUNS", REPEATED_RUNS))):
         # Each run's own variable shifts the stack and the heap's start, even where addresses are not randomised.
         layout = {"PYTHONMALLOC": ("pymalloc", "malloc")[run % 2], "PADDING": "x" * rng.randrange(1 << 16)}
-        setup = Setup(None, ("python", "rust"), "cpu", TIERS, 1 + run % 3, load_known(), hash_seed=run)
+        setup = Setup(
+            None, ("python", "rust"), "cpu", TIERS, 1 if run == 0 else 2 + run % 3, load_known(), hash_seed=run
+        )
         order = rng.sample(range(len(cases)), len(cases))  # so that each case inherits another heap
         with mock.patch.dict(os.environ, layout), started(setup) as target:
-            outcomes = target.outcomes(
-                Run(cases[number], record=True, spacing=spacing_for(cases[number])) for number in order
-            )
+            tasks = Campaign(target, Report(), Options()).sparing_rust([cases[number] for number in order])
+            outcomes = target.outcomes(replace(task, record=True) for task in tasks)
             for number, outcome in zip(order, outcomes, strict=True):
                 failures = [(each.signature, each.step, each.core) for each in outcome.failures]
                 digests[number].add(digest_of([outcome.behaviour, failures, outcome.steps]))

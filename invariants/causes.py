@@ -48,6 +48,8 @@ def of_a_wrong_state(step: Step, content: Content, key: Prefix | None = None) ->
         yield "the only state is the one after the thinking that was stripped"
     if isinstance(content, int) and content in step.history.overrun_states:
         yield "state saved after a request's end, over one whose step overlapped no decode step"
+    if isinstance(content, int) and content in step.history.out_of_turn:
+        yield "another state of a request that passed a boundary in a mixed batch, and ended short of its latest"
     if isinstance(content, int) and content in step.history.off_grid_states:
         text, last = step.history.writers[content]
         page = step.serving.tree.page
@@ -90,7 +92,7 @@ def of_a_drop(step: Step, name: str) -> Iterator[str]:
 def of_a_race(step: Step, race: Race) -> Iterator[str]:
     saving = (it.request for it in step.of(Checkpoint) if any(insert.state for insert in it.within(Insert)))
     own = (slot for name in saving if name in step.before.requests for slot in step.before.requests[name].states)
-    if step.serving.tree.host_only_states and race.slot in own:
+    if step.serving.tree.host_only_states and race.component == MAMBA and race.slot in own:
         yield "a checkpoint copies its state straight to the host"
 
 

@@ -160,6 +160,9 @@ class History:
         self.batch_prefills = False  # the latest one
         self.left_a_prefill: set[str] = set()  # the requests whose latest forward was in a batch with a prefill
         self.early_states: set[tuple[str, int]] = set()  # saved by a step that overlapped no plain decode step
+        self.saved_states: dict[str, set[int]] = defaultdict(set)  # by request: the stamps of all that it has saved
+        self.passed_a_boundary: set[str] = set()  # the requests that did so in a mixed batch, which saves nothing
+        self.out_of_turn: set[int] = set()  # the states of those that then ended short of their latest
         self.overrun_states: set[int] = set()  # the stamps of what was saved after a request's end, while it kept one
 
     def advance(self, seen: Observation, operation: str) -> Step:
@@ -248,6 +251,8 @@ class History:
             self.prefilled[name] = forward.end
         elif forward.tracked and (name in self.left_a_prefill or not self.unread[name]):
             self.early_states.add((name, forward.tracked))
+        elif self.batch_prefills and forward.end % self.serving.track_grid == 0:
+            self.passed_a_boundary.add(name)
         self.left_a_prefill.discard(name)
         self.left_a_prefill.update([name] * self.batch_prefills)
         if self.serving.scheduling:
@@ -262,6 +267,7 @@ class History:
         text = request.text(self.serving)
         own = stamps_of(text)
         self.writers.update((own[at], (text, at)) for at in range(len(own))[forward.start : forward.end])
+        self.saved_states[name].update([own[forward.tracked - 1]] if forward.tracked else ())
         if name in self.off_grid and forward.tracked and forward.tracked % page == forward.start % page > 0:
             self.off_grid_states[own[forward.tracked - 1]] = self.off_grid[name]
         chunk, length = self.chunks.pop(name, None), forward.end - forward.start
@@ -283,6 +289,7 @@ class History:
         before = replace(request)
         if checkpoint.stop:
             requests.stop_at(self.serving, request, checkpoint.stop)
+            self.out_of_turn |= self.saved_states[name] if name in self.passed_a_boundary else set()
         if checkpoint.stop == request.prompt_length < before.computed and not self.serving.tracks_states:
             self.stripped_states.add(stamps_of(request.text(self.serving))[before.computed - 1])
         if not checkpoint.finished:

@@ -112,6 +112,7 @@ class Race(NamedTuple):
     second: Access
     tier: str
     slot: int
+    component: str | None = None  # of a device slot
 
 
 @dataclass(slots=True)

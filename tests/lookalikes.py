@@ -1,6 +1,18 @@
 """By known finding: a different fault with the same symptom."""
 
-from faults import ADMISSION, BASE, BATCH, CACHE, CORE, DOUBLE_FREE_AT_THE_FLOOR, FULL, MAMBA, SCHEDULER, SWA
+from faults import (
+    ADMISSION,
+    BASE,
+    BATCH,
+    CACHE,
+    CORE,
+    DOUBLE_FREE_AT_THE_FLOOR,
+    FULL,
+    MAMBA,
+    SCHEDULER,
+    SERVED_FAULTS,
+    SWA,
+)
 from scratch import Edit
 
 RUST_ADAPTER = "mem_cache/rust_tree_core/adapter.py"
@@ -48,6 +60,7 @@ LOOKALIKES = {
     "overlapped-step-overwrites-a-kept-state": [
         Edit("mem_cache/memory_pool.py", "get_mamba_ping_pong_other_idx", "", "return 0")
     ],
+    "mixed-batch-puts-the-track-slots-out-of-turn": SERVED_FAULTS["mixed_batch_loses_its_tracking"].edits,
     "stripped-thinking-keeps-a-later-state": [
         Edit("managers/req.py", "owned_kv_len", "", "return self.kv.kv_committed_len - 1")
     ],

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -39,6 +39,9 @@ class Rank:
         self.stack, self.cache, self.config = stack, stack.cache, stack.config
         self.log = CallLog()
         self.lanes = memory.lanes_of(stack)
+        self.components: dict[Hashable, str] = {
+            address: pool[1] for pool, lanes in self.lanes.items() for address in lanes.addresses
+        }
         self.recorder = release.driver(Recorder)(stack, self.log, partial(snapshot.read_tree, stack))
         self.transfers: Transfers | Store | None = None
         if self.config.write_policy:
@@ -184,8 +187,8 @@ class Rank:
         self._poison_freed(state)
         self.last = state
         events = snapshot.take_events(stack) if self.config.kv_events else []
-        complaints = [] if is_same_tree else self._complaints()
-        return Observation(calls, state, events, complaints, kernels.take_kernels(self.config), accesses.take_races())
+        complaints, races = [] if is_same_tree else self._complaints(), accesses.take_races(self.components)
+        return Observation(calls, state, events, complaints, kernels.take_kernels(self.config), races)
 
     def _new_on_device(self, state: Snapshot) -> list[Prefix]:
         def on_device(node: NodeView | None) -> Slots | None:

@@ -148,10 +148,11 @@ def check_prefetches(step: Step) -> Iterator[Violation]:
         anchors = [
             it.result.host_anchor for each in step.of(on.Lookup) if each.request == name for it in each.within(Match)
         ]
-        node = step.after.nodes.get(anchors[0]) if anchors else None
+        # An eviction may back it up later in the step, or drop its backup earlier.
+        views = [state.nodes.get(anchors[0]) for state in (step.before, step.after)] if anchors else [None]
         if (
             (not anchors and name not in step.history.in_sessions)
             or anchors[:1] == [ROOT]
-            or (node and (HOST, FULL) in node.slots)
+            or all(node and (HOST, FULL) in node.slots for node in views)
         ):
             yield policy("storage", "no prefetch", f"request {name} joins the queue without asking storage")

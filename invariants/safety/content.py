@@ -84,10 +84,12 @@ def _reads(step: Step) -> Iterator[Violation]:
 
 
 def _nodes(step: Step) -> Iterator[Violation]:
-    pools = step.after.pools
+    before, pools = step.before, step.after.pools
+    untouched = {pool for pool, view in pools.items() if before.pools.get(pool) == view}
     for prefix, node in step.after.nodes.items():
+        was_judged = untouched if before.nodes.get(prefix) == node else ()
         for pool, slots in node.slots.items():
-            if pool in pools:
+            if pool in pools and pool not in was_judged:
                 yield from _compare(step, pool, "", prefix, len(prefix.units), slots, _held(pools[pool], slots))
 
 

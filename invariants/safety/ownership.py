@@ -1,6 +1,7 @@
 """slot-ownership: every slot has exactly one owner, and the Full-to-SWA mapping agrees with that."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import chain
 
 from radixspec.invariants import causes
 from radixspec.invariants.history import Step
@@ -15,11 +16,13 @@ FREE = "the free list"
 
 
 def check(step: Step) -> Iterator[Violation]:
-    state = step.after
+    state, before = step.after, step.before
     if state.mappings:
         yield from _inserts_free_only_live_swa(step)
     for pool, view in state.pools.items():
-        yield from _one_owner_each(step, pool, view)
+        is_as_before = pool[0] == HOST and before.pools.get(pool) == view and before.nodes == state.nodes
+        if not (is_as_before and before.in_pipeline == state.in_pipeline):
+            yield from _one_owner_each(step, pool, view)
     for window in state.mappings:
         yield from _mapping_agrees(state, window)
 
@@ -59,15 +62,18 @@ def _owner(owner: Owner) -> str:
 def _one_owner_each(step: Step, pool: Pool, view: PoolView) -> Iterator[Violation]:
     state, label, size = step.after, pool_label(pool), view.page
     unit = "slot" if size == 1 else "page"
-    claims: list[tuple[int, Owner]] = [(page, FREE) for page in view.free]
+    holdings: list[tuple[Owner, Sequence[int]]] = [(FREE, view.free)]
     for owner, slots in _holdings(state, pool):
-        pages = [slot // size for slot in slots[::size]]
-        claims += [(page, owner) for page in pages]
-        if size > 1 and slots != tuple(page * size + offset for page in pages for offset in range(size))[: len(slots)]:
+        pages = slots if size == 1 else [slot // size for slot in slots[::size]]
+        holdings.append((owner, pages))
+        whole = chain.from_iterable(range(page * size, (page + 1) * size) for page in pages)
+        if size > 1 and slots != tuple(whole)[: len(slots)]:
             yield contract(CHECK, f"{label} torn", f"the {label} slots of {_owner(owner)} are not whole pages")
             return
 
-    owners = dict(claims)
+    owners: dict[int, Owner] = {}
+    for owner, own in holdings:
+        owners |= dict.fromkeys(own, owner)
     if stray := owners.keys() - view.pages:
         page = min(stray)
         if owners[page] == FREE and page == 0 and pool == (DEVICE, SWA):
@@ -75,7 +81,8 @@ def _one_owner_each(step: Step, pool: Pool, view: PoolView) -> Iterator[Violatio
         else:
             summary = f"{_owner(owners[page])} holds {label} {unit} {page}, which is not in the pool"
             yield contract(CHECK, f"{label} outside the pool", summary)
-    elif len(owners) < len(claims):
+    elif len(owners) < sum(len(own) for _, own in holdings):
+        claims = ((page, owner) for owner, own in holdings for page in own)
         page, first = next(
             (page, owner) for page, owner in claims if view.free.count(page) > 1 or owners[page] != owner
         )

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from radixspec.invariants import causes
 from radixspec.invariants.history import Step
 from radixspec.invariants.observation import Access
-from radixspec.invariants.violation import Violation, contract
+from radixspec.invariants.violation import LABELS, Violation, contract
 
 CHECK = "race"
 
@@ -15,7 +15,8 @@ CHECK = "race"
 def check(step: Step) -> Iterator[Violation]:
     for race in step.seen.races:
         first, second = race.first, race.second
-        summary = f"{second.actor} {_verb(second)} {race.tier} slot {race.slot}"
+        place = f"{race.tier} {LABELS[race.component]}" if race.component else race.tier
+        summary = f"{second.actor} {_verb(second)} {place} slot {race.slot}"
         summary += f" without waiting for {first.actor} that {_verb(first)} it"
         yield contract(CHECK, f"{second.actor} after {first.actor}", summary, facts=causes.of_a_race(step, race))
 

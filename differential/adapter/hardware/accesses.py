@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import NamedTuple
 
 from radixspec.invariants.observation import Access, Race
@@ -25,7 +25,7 @@ class _Open(NamedTuple):
 
 
 _open: dict[Hashable, list[_Open]] = {}  # by buffer: the accesses that the CPU does not know to be done
-_races: list[Race] = []
+_races: list[tuple[Hashable, Race]] = []
 
 
 def launch(actor: str, touches: Iterable[Touch], work: Callable[[], None] = lambda: None) -> None:
@@ -37,13 +37,14 @@ def launch(actor: str, touches: Iterable[Touch], work: Callable[[], None] = lamb
         for other in others:
             is_free = (writes or other.access.writes) and not stream.comes_after(other.stream, other.position)
             if is_free and (both := own.rows & other.rows):
-                _races.append(Race(other.access, own.access, tier, min(both)))
+                _races.append((buffer, Race(other.access, own.access, tier, min(both))))
         others.append(own)
     stream.submit(work)
 
 
-def take_races() -> list[Race]:
-    races = list(dict.fromkeys(_races))
+def take_races(components: Mapping[Hashable, str]) -> list[Race]:
+    """`components` are by buffer."""
+    races = list(dict.fromkeys(race._replace(component=components.get(buffer)) for buffer, race in _races))
     _races.clear()
     return races
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -47,6 +48,8 @@ def alone() -> Iterator[None]:
             name: partial(unpinned, getattr(torch, name)) for name in ("zeros", "empty", "tensor")
         }
         undo.enter_context(patch.multiple(torch, **makers))
+        # SGLang's own collections and counts walk the whole heap, and a freeze would keep each case's garbage.
+        undo.enter_context(patch.multiple(gc, collect=int, freeze=int, get_freeze_count=int, get_objects=lambda *_: []))
         undo.callback(parallel_state.destroy_distributed_environment)
         undo.callback(parallel_state.destroy_model_parallel)
         yield

@@ -157,8 +157,10 @@ class Served:
             raise
         if self.transfers and self._backend() is not backend:
             self.transfers.watch_backend()
-        yield from self._taken_looks()
-        yield self._look("iterate")
+        looks = self._taken_looks()
+        yield from looks
+        if self.log.open[0] or not looks:
+            yield self._look("iterate")
 
     def _taken_looks(self) -> list[Look]:
         looks, self.looks = self.looks, []
