@@ -150,7 +150,7 @@ def first_seen(_):
 
 
 def repeatable(seed):
-    """The gate's cases, each on the cores that `check` gives it, under other allocators, heaps, hash seeds and --jobs."""
+    """The gate's cases, on the cores that `check` gives each, under other allocators, heaps, hash seeds and --jobs."""
     cases, rng = gate_cases(0, TIERS)[:: int(os.environ.get("EVERY", 1))], Random(seed)
     digests = [set() for _ in cases]
     for run in range(int(os.environ.get("RUNS", REPEATED_RUNS))):
