@@ -12,6 +12,7 @@ import msgspec
 from hypothesis import HealthCheck, note, reject, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
+from msgspec.structs import replace
 
 from radixspec.differential.adapter.hashing import require_page_hashing
 from radixspec.differential.compare.lockstep import Lockstep, Watch, lockstep
@@ -50,7 +51,8 @@ class CacheMachine(RuleBasedStateMachine):
         self.workload: Workload | Traffic
         self.setting: Config | Launch
         if rng.choice(self.drivers) == "served":
-            self.setting = draw_launch(rng, self.tiers)
+            launch = draw_launch(rng, self.tiers)
+            self.setting = replace(launch, flags=replace(launch.flags, enable_streaming_session=True))
             self.workload = Traffic(rng, self.setting)
         else:
             self.setting = draw_config(rng, self.tiers)

@@ -55,6 +55,7 @@ class Flags(Record, frozen=True):
     priority_scheduling_preemption_threshold: Few | None = None
     strip_thinking_cache: bool = False
     enable_session_radix_cache: bool = False
+    enable_streaming_session: bool = False
     radix_eviction_policy: Policy | None = None
     kv_events_config: EventOptions | None = None
     swa_full_tokens_ratio: Ratio | None = None

@@ -314,4 +314,7 @@ def generate_served(seed: int, tiers: tuple[str, ...] = TIERS) -> Case:
     rng = Random(f"served {seed}")
     traffic = Traffic(rng, draw_launch(rng, tiers))
     drawn = [traffic.draw() for _ in range(rng.choice([6, 10, 16]))]
-    return make_case(traffic.launch, *drawn, *traffic.script)
+    drawn += traffic.script
+    streams = any(isinstance(op, ops.Open) and op.streaming for op in drawn)
+    flags = replace(traffic.launch.flags, enable_streaming_session=streams)
+    return make_case(replace(traffic.launch, flags=flags), *drawn)

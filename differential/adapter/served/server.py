@@ -65,6 +65,7 @@ class Served:
         self.looks: list[Look] = []
         self.on_their_way: list[Event] = []  # what the inbox holds, beside requests
         self.is_paused = False
+        self.allows_streaming = launch.flags.enable_streaming_session  # or the HTTP server turns such a session away
         Taps.active = self.taps
         loop.start(server.run_event_loop)
 
@@ -112,6 +113,7 @@ class Served:
             case ops.Open() if (
                 not any(it.op.session == op.session for it in clients.requests.values())
                 and op.session not in clients.used_sessions
+                and (self.allows_streaming or not op.streaming)
             ):
                 release.require_sessions()
                 clients.used_sessions.add(op.session)
