@@ -55,12 +55,14 @@ class Scope(NamedTuple):
     storage: bool = False  # on one rank only, since a failure on another can cost this one a page
     linker: str | None = None
     prefetch_policy: str = "wait_complete"
+    knows_write_policy: bool = True
 
 
 def _checks(serving: Serving, scope: Scope) -> Iterator[tuple[str, Check]]:
     """Causes come before their symptoms, since the first violation is the one that is told."""
     settings, single = serving.tree, scope.every_step
     has_host_cache = bool(settings.write_policy) and not settings.buffer_only
+    writes = single and scope.knows_write_policy
     has_storage, waits = single and scope.storage, scope.prefetch_policy
     safety: list[tuple[object, str, Check]] = [
         (settings.write_policy or serving.scheduling, races.CHECK, races.check),
@@ -72,8 +74,8 @@ def _checks(serving: Serving, scope: Scope) -> Iterator[tuple[str, Check]]:
         (scope.has_spec, checkpoints.CHECK, checkpoints.check),
         (True, eviction.CHECK, eviction.check),
         (single, transfers.DRAIN, transfers.check_drain),
-        (single and has_host_cache and not settings.write_back, transfers.POLICY, transfers.check_write_through),
-        (single and settings.write_back, write_back.CHECK, write_back.check),
+        (writes and has_host_cache and not settings.write_back, transfers.POLICY, transfers.check_write_through),
+        (writes and settings.write_back, write_back.CHECK, write_back.check),
         (scope.kv_events, events.CHECK, events.EventMirror().check),
         (has_storage, storage.CHECK, storage.Writes().check),
         (has_storage, prefetches.CHECK, prefetches.Prefetches(waits).check),

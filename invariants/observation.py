@@ -69,6 +69,7 @@ class Snapshot:
     pending: dict[str, int] = field(default_factory=dict)  # transfers under way, by kind
     stored: dict[str, StoredPage] = field(default_factory=dict)
     tallies: dict[str, object] = field(default_factory=dict)  # the core's own summaries, read now and then
+    by_recency: list[Prefix] = field(default_factory=list)  # only the spec shows it: the node used last is first
     misplaced: list[Prefix] = field(default_factory=list)  # nodes that their own key does not reach
 
     def mapped(self, window: str, slots: Slots) -> Slots:

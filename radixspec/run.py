@@ -1,5 +1,6 @@
 """From a command line to its report, in every form that was asked for. Nothing here imports SGLang or torch."""
 
+import os
 import time
 import traceback
 from collections.abc import Iterator, Sequence
@@ -36,6 +37,8 @@ def run(arguments: Sequence[str]) -> tuple[int, str, list[str]]:
             with _errors_into(report):
                 write(report, path)
     output = publishing.as_json(report) if options.json else text.render(report, options.verbose)
+    if os.environ.get("GITHUB_ACTIONS") == "true" and not options.json:
+        output = "\n".join([*publishing.annotations(report), output])
     return EXIT_STATUS[report.verdict], output, report.errors[:MOST_ERRORS_PRINTED]
 
 

@@ -57,9 +57,13 @@ def scratch_sglang(folder, *edits):
     copy.mkdir(parents=True)
     (copy / "sglang").symlink_to(INSTALLED)
     for edit in edits:
-        path = writable(copy, edit.file)
-        path.write_text(_edited(path.read_text(), edit))
+        edit_in(copy, edit)
     return copy
+
+
+def edit_in(copy, edit):
+    path = writable(copy, edit.file)
+    path.write_text(_edited(path.read_text(), edit))
 
 
 def switched_sglang(folder, changes):

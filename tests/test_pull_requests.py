@@ -1,26 +1,43 @@
 """A good change can merge, a bad one cannot, and base stays green meanwhile."""
 
 import json
+import os
+import re
+import sys
+from pathlib import Path
+from unittest.mock import patch
 
+import pytest
 from faults import CACHE, CORE, DOUBLE_FREE_AT_THE_FLOOR
+from harmless import HARMLESS, rename
 from scratch import (
     INSTALLED,
     QUICK,
     Edit,
     commit_all,
+    edit_in,
     installed_cases,
+    new_findings,
     radixspec,
     report_of,
     scratch_sglang,
     writable,
 )
 
-from radixspec.campaigns.changes import changed_statements
+from radixspec.campaigns.changes import change_between
+from radixspec.differential.runner import environments
 from radixspec.differential.runner.sources import locate
 
 A_SHARE = (*QUICK, "--shard", "2/8")
 BASE = INSTALLED.parent
 NEWEST_FIRST = Edit("mem_cache/evict_policy.py", "FIFOStrategy.get_priority", "", "return -node.creation_time")
+NEW_POLICY = """
+class Longest(LRUStrategy):
+    def get_priority(self, node):
+        return {}
+
+_EVICTION_POLICY_FACTORIES["longest"] = Longest
+"""
 OVERRIDE = """
 from radixspec.differential.adapter import rank
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams
@@ -48,23 +65,85 @@ def test_contract_finding_cannot_be_accepted(tmp_path, small_gate):
     assert "only spec findings" in report_of("check", "--sglang", head, cwd=tmp_path, status=2)["errors"][0]
 
 
-def test_renamed_field_is_named_and_mended_by_an_override(tmp_path):
+def test_harmless_changes_pass_unaided(tmp_path):
     head = scratch_sglang(tmp_path)
-    for path in (INSTALLED / "srt" / "mem_cache").rglob("*.py"):
-        if "mamba_num" in (source := path.read_text()):
-            renamed = (
-                source.replace("mamba_num_", "KEPT").replace("mamba_num", "state_count").replace("KEPT", "mamba_num_")
-            )
-            writable(head, path.relative_to(INSTALLED / "srt")).write_text(renamed)
-    (error, *_) = report_of("check", "--sglang", head, *A_SHARE, cwd=tmp_path, status=2)["errors"]
-    assert all(part in error for part in ("mamba_num", "in eviction_", ".radixspec/adapter.py"))
+    for change in HARMLESS:
+        change(head)
+    report = report_of("check", "--sglang", head, "--jobs", 1, "--shard", "2/40", cwd=tmp_path, status=0)
+    assert report["checks"]["spec"]["excused"] == 0 < report["checks"]["output"]["judged"]
 
+
+def test_renames_are_mended_by_the_lines_that_the_errors_print(tmp_path):
+    head = scratch_sglang(tmp_path)
+    rename(head, "mamba_num", "state_count", ["mem_cache"])
+    rename(head, "checkpoint_kv_cache", "checkpoint_request_kv")
+    rename(head, "evict_device_start", "evict_device_begin", ["mem_cache"])
+    case, names = installed_cases() / "state-cost-tie.json", head / ".radixspec" / "names.toml"
+    names.parent.mkdir()
+    lines = []
+    while (done := radixspec("replay", case, "--sglang", head, "--cores", "python", cwd=tmp_path)).returncode:
+        lines.append(re.search(r'names.toml in your repository:\n +(.*")', done.stderr)[1])
+        assert len(lines) <= 3, done.stderr
+        names.write_text("\r\n".join(lines), encoding="utf-8-sig")
+    assert sorted(lines) == [
+        'EvictParams.mamba_num = "state_count"',
+        'UnifiedTreeCore.evict_device_start = "evict_device_begin"',
+        'checkpoint_kv_cache = "checkpoint_request_kv"',
+    ]
+
+    edit_in(head, Edit(CACHE, "evict", "", "params.mamba_num"))
+    (finding,) = report_of("replay", case, "--sglang", head, "--cores", "python", cwd=tmp_path, status=1)["findings"]
+    assert "mamba_num" in finding["summary"]
+
+
+def test_override_mends_the_adapter_of_its_own_side_alone(tmp_path):
+    head = scratch_sglang(tmp_path)
+    rename(head, "mamba_num", "state_count", ["mem_cache"])
     (head / ".radixspec").mkdir()
     (head / ".radixspec" / "adapter.py").write_text(OVERRIDE)
-    report_of("check", "--sglang", head, *A_SHARE, "--base", BASE, cwd=tmp_path, status=0)
-    # Base runs without head's override, and the rename changes no behaviour.
     case = installed_cases() / "state-cost-tie.json"
     report_of("diff", "--base", BASE, "--head", head, "--case", case, cwd=tmp_path, status=0)
+
+
+@pytest.mark.parametrize(("priority", "status"), [("-len(node.key), node.id", 0), ("1 // 0", 1)])
+def test_policy_that_the_spec_does_not_know_is_judged_by_the_contracts(priority, status, tmp_path):
+    head = scratch_sglang(tmp_path)
+    with writable(head, "mem_cache/utils.py").open("a") as source:
+        source.write(NEW_POLICY.format(priority))
+    options = ("--sglang", head, "--tiers", "device", "--drivers", "directed", "--jobs", 1, "--shard", "2/16")
+    report = report_of("check", *options, cwd=tmp_path, status=status)
+    assert "the spec under --radix-eviction-policy longest" in report["summary"]
+    assert all("policy longest" in finding["story"] for finding in new_findings(report))
+
+
+def test_cases_are_aimed_at_a_change_and_its_finding_points_at_the_guilty_line(tmp_path):
+    """The few fixed cases of this shard do not show the fault."""
+    innocent = Edit(CORE, "match_prefix", "", "unused = self.page_size")
+    guilty = Edit(CORE, "_split_node", "", "if split_len == 7:\n    child.last_access_time = -1")
+    head = scratch_sglang(tmp_path, innocent, guilty)
+    writable(head, "mem_cache/utils.py").with_name("copy.cuh").touch()
+    done = radixspec(
+        "check", "--sglang", head, "--base", BASE, *QUICK, "--shard", "2/2", "--markdown", "summary.md",
+        cwd=tmp_path, env=os.environ | {"GITHUB_ACTIONS": "true"},
+    )  # fmt: skip
+    line = (head / "sglang/srt" / CORE).read_text().splitlines().index("            child.last_access_time = -1") + 1
+    assert f"likeliest cause: srt/{CORE}:{line}, in UnifiedTreeCore._split_node" in done.stdout
+    assert "<- first goes wrong" in done.stdout
+    assert re.search(rf"^::error title=spec / \w+,file=sglang/srt/{CORE},line={line}::FAIL", done.stdout, re.MULTILINE)
+    assert "not checked: the changes in srt/mem_cache/copy.cuh" in (tmp_path / "summary.md").read_text()
+
+
+def test_checkout_gets_an_environment_only_if_ours_lacks_what_it_pins(tmp_path):
+    pins = tmp_path / "pyproject.toml"
+    with patch.object(environments, "made_once", return_value=tmp_path) as made:
+        pins.write_text('[project]\ndependencies = ["torch>=2", "flashinfer_python", "pytest"]')
+        assert environments.for_checkout(tmp_path) == Path(sys.executable)
+        for dependency in ("torch==1.0", "brand-new"):
+            pins.write_text(f'[project]\ndependencies = ["{dependency}"]')
+            assert environments.for_checkout(tmp_path) == tmp_path / "bin" / "python"
+            with patch.object(environments, "uv") as uv:
+                made.call_args.args[1](tmp_path)
+            assert dependency in uv.call_args.args
 
 
 def test_finding_that_base_has_does_not_fail_and_unexecuted_lines_are_listed(tmp_path):
@@ -117,4 +196,4 @@ def test_base_may_be_a_git_revision(tmp_path, monkeypatch):
     file.write_text("def size():\n    # why\n    total = 1\n    return (\n        total + 1\n    )\n")
 
     head = locate(str(tmp_path / "checkout"), None)
-    assert changed_statements(locate("HEAD", None, beside=head), head) == {"srt/mem_cache/tree.py": [4]}
+    assert change_between(locate("HEAD", None, beside=head), head).statements == {"srt/mem_cache/tree.py": [4]}

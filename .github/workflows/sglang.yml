@@ -23,6 +23,10 @@ on:
         description: The label of a runner that has CUDA and SGLang's requirements. Without one, no GPU job runs.
         type: string
         default: ""
+    secrets:
+      radixspec-token:
+        description: A token that can read radixspec's repository, if that is private
+        required: false
 
 permissions:
   contents: read
@@ -42,8 +46,20 @@ jobs:
         with:
           repository: ${{ inputs.radixspec-repository }}
           ref: ${{ inputs.radixspec-ref }}
+          token: ${{ secrets.radixspec-token || github.token }}
           path: radixspec
           persist-credentials: false
+      - uses: actions/cache@v4
+        with:
+          path: |
+            ~/.cache/uv
+            ~/.cache/radixspec/cargo
+            ~/.cache/radixspec/crate-*
+            ~/.cache/sglang
+            ~/.cache/torch_extensions
+            ~/.cargo/registry
+          key: radixspec-${{ runner.os }}-${{ hashFiles('radixspec/pyproject.toml', 'sglang/python/pyproject.toml', 'sglang/rust/**') }}
+          restore-keys: radixspec-${{ runner.os }}-
       # A pull request is checked out as a merge commit, whose first parent is the base.
       - run: >-
           radixspec/scripts/run check --sglang sglang --base HEAD^1 --cores "$CORES"
@@ -66,8 +82,20 @@ jobs:
         with:
           repository: ${{ inputs.radixspec-repository }}
           ref: ${{ inputs.radixspec-ref }}
+          token: ${{ secrets.radixspec-token || github.token }}
           path: radixspec
           persist-credentials: false
+      - uses: actions/cache@v4
+        with:
+          path: |
+            ~/.cache/uv
+            ~/.cache/radixspec/cargo
+            ~/.cache/radixspec/crate-*
+            ~/.cache/sglang
+            ~/.cache/torch_extensions
+            ~/.cargo/registry
+          key: radixspec-${{ runner.os }}-${{ hashFiles('radixspec/pyproject.toml', 'sglang/python/pyproject.toml', 'sglang/rust/**') }}
+          restore-keys: radixspec-${{ runner.os }}-
       - env:
           BUDGET: ${{ inputs.fuzz-seconds }}
           SHARD: ${{ matrix.shard }}
@@ -89,6 +117,7 @@ jobs:
         with:
           repository: ${{ inputs.radixspec-repository }}
           ref: ${{ inputs.radixspec-ref }}
+          token: ${{ secrets.radixspec-token || github.token }}
           path: radixspec
           persist-credentials: false
       - uses: actions/download-artifact@v4
@@ -107,9 +136,16 @@ jobs:
         with:
           repository: ${{ inputs.radixspec-repository }}
           ref: ${{ inputs.radixspec-ref }}
+          token: ${{ secrets.radixspec-token || github.token }}
           path: radixspec
           persist-credentials: false
-      - run: python3 -m pip install "./radixspec[pytest]"
-      - run: PYTHONPATH="$PWD/sglang/python" OUT="$PWD/out" radixspec/scripts/test-gpu --cores "$CORES"
+      # A system's Python may refuse installs, and the runner's own may itself be an environment.
+      - run: |
+          python3 -m pip install --target "$RUNNER_TEMP/radixspec" "./radixspec[pytest]"
+          echo "PYTHONPATH=$PWD/sglang/python:$RUNNER_TEMP/radixspec" >> "$GITHUB_ENV"
+      - run: OUT="$PWD/out" radixspec/scripts/test-gpu --cores "$CORES"
       - if: always()
         run: cat out/gpu-report.md >> "$GITHUB_STEP_SUMMARY"
+      - if: always()
+        uses: actions/upload-artifact@v4
+        with: { name: radixspec-gpu, path: out }

@@ -11,11 +11,13 @@ import subprocess
 import sys
 import tempfile
 import time
+import tomllib
 import zipfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import msgspec
 from filelock import FileLock
 
 from radixspec.differential.errors import CannotCheck
@@ -44,6 +46,21 @@ class _Tools:
 
     def cargo(self, *arguments: str) -> str:
         return self.run(self.environment.get("CARGO", "cargo"), *arguments)
+
+
+class Settings(msgspec.Struct, rename="kebab"):
+    """[package.metadata.sglang]. Upstream's crate has PyO3 only behind a feature."""
+
+    features: list[str] = []
+    torch_compat_header: str = "torch_compat.h"
+
+
+def settings_of(crate: Path) -> Settings:
+    try:
+        manifest = tomllib.loads((crate / "Cargo.toml").read_text(encoding="utf-8-sig"))
+        return msgspec.convert(manifest.get("package", {}).get("metadata", {}).get("sglang", {}), Settings)
+    except (OSError, ValueError) as error:
+        raise CannotCheck(f"cannot read {crate / 'Cargo.toml'}: {error}. Mend it, or use --cores python.") from None
 
 
 def library_of(crate: Path, maturin: str, environment: dict[str, str], linked_to: str) -> Path:
@@ -96,9 +113,8 @@ def _library(tools: _Tools, maturin: str, linked_to: str, scratch: Path) -> Path
     for stale in _in_release(shared, "*.d"):
         stale.unlink()
     # Repairing the wheel would copy libtorch into it.
-    tools.run(
-        maturin, "build", "--release", "--quiet", "--auditwheel=skip", "-i", sys.executable, "-o", str(scratch), *locked
-    )
+    options = ["--release", "--quiet", "--auditwheel=skip", "--bindings=pyo3", "-i", sys.executable, "-o", str(scratch)]
+    tools.run(maturin, "build", *options, *locked, *(f"--features={it}" for it in settings_of(crate).features))
     files = sorted({real(name) for name in _files_read(shared) if not Path(name).is_relative_to(shared)})
     if changed := [path for path in _files([*sources, *files]) if path.exists() and path.stat().st_ctime > began]:
         raise CannotCheck(f"{changed[0]} changed while the crate was built. Run again.")

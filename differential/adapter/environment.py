@@ -18,7 +18,7 @@ from radixspec.differential.runner.messages import Ready, Setup
 from radixspec.differential.runner.trees import describe
 from radixspec.invariants.violation import Kind
 
-from . import exceptions, release, rust
+from . import choices, exceptions, release, rust
 from .process import quieten
 from .record import usage
 
@@ -60,7 +60,8 @@ def prepare(setup: Setup) -> Ready:
     if release.follows_spec:
         kinds.append("spec")
     unused = usage.watch_core_methods(setup.cores), usage.unset_options(), _warm_up_a_server(setup)
-    return Ready(describe(LOCATION, setup.commit), str(torch.__version__), hardware, kinds, rust_binary, *unused)
+    tree, new = describe(LOCATION, setup.commit), choices.new_choices() if release.follows_spec else {}
+    return Ready(tree, str(torch.__version__), hardware, kinds, rust_binary, *unused, new)
 
 
 def _warm_up_a_server(setup: Setup) -> list[str]:
@@ -92,5 +93,6 @@ def _warm_up(setup: Setup) -> None:
                     pass
                 except Exception as error:
                     exceptions.as_violation(error)
-    import sglang.srt.mem_cache.hybrid_cache.hybrid_pool_assembler
-    import sglang.srt.model_executor.runner  # noqa: F401
+    with suppress(ImportError):  # they are imported only to save each worker the time
+        import sglang.srt.mem_cache.hybrid_cache.hybrid_pool_assembler
+        import sglang.srt.model_executor.runner  # noqa: F401

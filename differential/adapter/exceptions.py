@@ -13,6 +13,7 @@ from radixspec.differential.errors import CannotCheck, NotOffered
 from radixspec.differential.formats.repository import OVERRIDE
 from radixspec.invariants.violation import Violation, contract
 
+from .binding import renames
 from .hardware.collectives import RanksDisagree
 
 _SGLANG = Path(sglang.__file__).parent
@@ -84,11 +85,12 @@ def as_violation(error: Exception) -> Violation:
     # A None where a value belongs is a wrong value, and no new interface.
     is_unknown_api = isinstance(error, _SIGNS_OF_A_CHANGED_API) and "NoneType" not in message
     if last_word and last_word[-1] in ours and is_unknown_api:
-        frame = last_word[-1]
+        frame, advice = last_word[-1], renames.advice_on(error)
+        advice += "\n" * bool(advice)
         raise CannotCheck(
             f"this SGLang's API is not the one that radixspec knows. {message}\n"
             f"  in {frame.name}, differential/adapter/{Path(frame.filename).relative_to(_ADAPTER)}:{frame.lineno}: "
-            f"{frame.line}\nReplace that function in {OVERRIDE} in your repository; see docs/pull-requests.md."
+            f"{frame.line}\n{advice}That function can be replaced in {OVERRIDE}; see docs/pull-requests.md."
         ) from error
     if frames[-1].filename.endswith(str(OVERRIDE)):
         raise CannotCheck(f"{frames[-1].filename}:{frames[-1].lineno} raised {message}. Mend it.") from error

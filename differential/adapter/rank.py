@@ -107,18 +107,19 @@ class Rank:
             eviction.evicted = self.cache.evict_host(count, self.stack.kinds[component])
         return int(eviction.evicted)
 
-    def _evict(self, call: Callable[[Params], Result], params: Params) -> Result:
+    def _evict(self, call: Callable[..., Result], params: Params, *args: Params, **kwargs: Params) -> Result:
         asked = eviction_amounts(self._with_windows_named(params, self.windows_by_sub_pool))
-        return self._note_eviction(partial(call, params), self._eviction(asked, {}))
+        return self._note_eviction(partial(call, params, *args, **kwargs), self._eviction(asked, {}))
 
-    def _evict_for_alloc(self, call: Callable[[Params], Result], demand: Params) -> Result:
+    def _evict_for_alloc(self, call: Callable[..., Result], demand: Params, *args: Params, **kwargs: Params) -> Result:
+        evict = partial(call, demand, *args, **kwargs)
         if self.config.unified:
-            return self._make_room_in_the_arena(partial(call, demand), demand)
+            return self._make_room_in_the_arena(evict, demand)
         needed = {FULL: demand.full_tokens, SWA: demand.window_tokens.get(SWA, 0), MAMBA: demand.state_slots}
         room = {name: allocator.available_size() for name, allocator in snapshot.device_allocators(self.stack).items()}
         if self.config.ring:
             room[SWA] = self.stack.allocator.swa_available_size()
-        return self._note_eviction(partial(call, demand), self._eviction(needed, room))
+        return self._note_eviction(evict, self._eviction(needed, room))
 
     def _make_room_in_the_arena(self, call: Callable[[], Result], demand: Params) -> Result:
         allocator = self.stack.allocator

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import inspect
 from collections.abc import Callable, Iterable
 from functools import cache, partial
@@ -11,12 +12,14 @@ from sglang.srt.mem_cache.unified_cache import cache_action
 from sglang.srt.mem_cache.unified_cache.unified_tree_core import UnifiedTreeCore
 
 from radixspec.differential.errors import CannotCheck
+from radixspec.differential.formats import names
 from radixspec.differential.formats.repository import OVERRIDE
 from radixspec.invariants.activities import RevivalUnderLock
 from radixspec.models import events as on
 from radixspec.models.state import DEVICE, FULL, HOST, MAMBA, SHORT_SWA, SWA, Prefix, Slots
 
 from . import release
+from .binding import renames
 from .record.log import CallLog
 from .record.memory import COMPONENTS_BY_POOL, HOST_POOL_NAMES
 from .record.names import Names
@@ -35,13 +38,16 @@ QUERIES = set(
     mamba_protected_size match_full_device_prefix needs_incremental_component_backup node_by_id prefetch_anchor_info
     pretty_print protected_size root_node_handle rotation_base_of rotation_phase_of sanity_check slot_id
     supports_fast_match_prefix snapshot_buffer_backup swa_tombstone_ranges take_events total_size
-    validate_buffer_backup walk_for_kv_canary
+    validate_buffer_backup walk_for_kv_canary dfs_weight_order is_write_through_compatible rotation_base_below
     """.split()  # noqa: SIM905
 )
-MATCH_FIELDS_IN_SPEC = """
-    device_prefix_len last_device_node last_host_node best_match_node last_visited_node_id host_hit_length
-    swa_branching_seqlen mamba_host_hit_length mamba_branching_seqlen full_kv_hit_length cache_actions
+# Of results: what the spec leaves open, and the cores must agree on. A newer field is judged by what it brings about.
+_OPEN_IN_A_MATCH = ("cache_protected_len", "full_device_match_len")
+_OPEN_IN_AN_INSERT = """
+    prefix_len total_len mamba_exist swa_branch_inserted rotation_tail_declined inserted_host_node host_insert_dropped
+    adopted_ranges
 """.split()  # noqa: SIM905
+_OPTIONAL_ARGUMENTS = ("skip_lock_components", "skip_swa", "copied", "req", "insert_result")
 T = TypeVar("T")
 Frees = dict[Kind, list[Tensor]]
 Transfers = dict[Kind, list[Transfer]]
@@ -61,48 +67,75 @@ def _public_methods(core_class: type) -> list[str]:
 
 
 @cache
-def _parameters(method: str) -> list[tuple[str, object]]:
+def _parameters(method: str) -> dict[str, object]:
+    """With their defaults."""
     parameters = inspect.signature(getattr(UnifiedTreeCore, method)).parameters
-    return [(name, parameter.default) for name, parameter in parameters.items()][1:]
+    return {name: parameter.default for name, parameter in list(parameters.items())[1:]}
+
+
+@cache
+def _recorded_parameters(method: str, record: Callable[..., None]) -> list[str]:
+    """Of more than `record` takes, the new ones are left out: the last that have a default, and then the last."""
+    taken = sum(it.kind is it.POSITIONAL_OR_KEYWORD for it in inspect.signature(record).parameters.values()) - 2
+    theirs = _parameters(method)
+    optional = [it for it in theirs if theirs[it] is not inspect.Parameter.empty and it not in _OPTIONAL_ARGUMENTS]
+    new = optional[::-1][: max(len(theirs) - taken, 0)]
+    return [name for name in theirs if name not in new][:taken]
 
 
 class Recorder:
     """`on_<method>` turns one finished call into an event. It takes the result, then the arguments in order."""
 
     queries = QUERIES
-    match_fields = tuple(MATCH_FIELDS_IN_SPEC)
 
     def __init__(self, stack: Stack, log: CallLog, read_tree: Callable[[Names], object]) -> None:
         self.stack, self.core, self.log, self.read_tree = stack, stack.cache.tree_core, log, read_tree
+        renamed = renames.members_of(renames.CORE)
+        renames.alias(type(self.core), {old: new for old, new in renamed.items() if hasattr(self.core, new)})
         self.name, self.note = release.driver(Names)(self.core, stack.config.page, stack.config.eagle), log.note
         self.components = {kind: component for component, kind in (TYPES | stack.kinds).items()}
         self.window = stack.kinds.get(SWA, TYPES[SWA])
         self.after_each: Callable[[], None] | None = None  # runs before the controller acts on a call's result
         self.inside = False
+        self.recorded = 0
         self.inserted: on.Inserted | None = None
         self.receipts: dict[object, int] = {}
         self.locks_taken = 0
+        former = {new: old for old, new in renamed.items()}
         for method in _public_methods(self.core.__class__):
-            if method not in self.queries:
-                setattr(self.core, method, partial(self._call, method, getattr(self.core, method)))
+            if (known_as := former.get(method, method)) not in self.queries:
+                setattr(self.core, method, partial(self._call, known_as, getattr(self.core, method)))
 
     def _call(self, method: str, call: Callable[..., T], /, *args: object, **kwargs: object) -> T:
         if self.inside:
             return call(*args, **kwargs)
-        record = getattr(self, f"on_{method}", None)
-        before = None if record else self.read_tree(self.name)
+        if (record := getattr(self, f"on_{method}", None)) is None:
+            return self.unknown_call(method, partial(call, *args, **kwargs))
         self.inside = True
         try:
             result = call(*args, **kwargs)
         finally:
             self.inside = False
-        if record:
-            named = (kwargs.get(name, default) for name, default in _parameters(method)[len(args) :])
-            record(result, *args, *named)
-            if self.after_each:
-                self.after_each()
-        elif self.read_tree(self.name) != before:
-            self.on_unknown_call(method)
+        given = _parameters(method) | dict(zip(_parameters(method), args, strict=False)) | kwargs
+        record(result, *(given[name] for name in _recorded_parameters(method, record.__func__)))
+        self.recorded += 1
+        if self.after_each:
+            self.after_each()
+        return result
+
+    def unknown_call(self, method: str, call: Callable[[], T]) -> T:
+        """It may change the tree through the calls that are known, which are then recorded one by one."""
+        before, recorded = self.read_tree(self.name), self.recorded
+        result = call()
+        gone = [name[3:] for name in dir(self) if name.startswith("on_") and not hasattr(UnifiedTreeCore, name[3:])]
+        if old := next(iter(difflib.get_close_matches(method, gone, 1, 0)), None):
+            advice = names.advice(f"{renames.CORE}.{old}", method)
+            raise CannotCheck(f"the core has {method}() and no {old}(). {advice}")
+        if recorded == self.recorded and self.read_tree(self.name) != before:
+            raise CannotCheck(
+                f"SGLang changed its tree through {method}(), a call that radixspec does not know. "
+                f"Record it by giving recorder.Recorder an on_{method} in {OVERRIDE}; see docs/pull-requests.md."
+            )
         return result
 
     def _by_component(self, values: dict[Kind, Result], convert: Callable[[Result], T]) -> dict[str, T]:
@@ -118,12 +151,6 @@ class Recorder:
     def _named(self, node: int | None) -> Prefix | None:
         return None if node is None else self.name(node)
 
-    def on_unknown_call(self, method: str) -> None:
-        raise CannotCheck(
-            f"SGLang changed its tree through {method}(), a call that radixspec does not know. "
-            f"Record it by giving recorder.Recorder an on_{method} in {OVERRIDE}; see docs/pull-requests.md."
-        )
-
     def on_reset(self, _: None) -> None:
         self.name.reset()
         self.note(on.Reset())
@@ -132,7 +159,7 @@ class Recorder:
         name = self.name
         name.latest_key = name.key(params.key)
         name.learn_path(result.last_visited_node_id)
-        others = {field: value for field, value in result._asdict().items() if field not in self.match_fields}
+        others = {field: getattr(result, field, None) for field in _OPEN_IN_A_MATCH}
         matched = on.Matched(
             cached_length=result.full_kv_hit_length,
             device_length=result.device_prefix_len,
@@ -181,8 +208,7 @@ class Recorder:
             self.name.learn_path(result.last_device_node)
             done.node, done.overlap = self.name(result.last_device_node), result.prefix_len
             done.state_existed = result.mamba_exist
-            others = vars(result).items()
-            done.unspecified = {field: it for field, it in others if field not in ("last_device_node", "cache_actions")}
+            done.unspecified = {field: getattr(result, field, None) for field in _OPEN_IN_AN_INSERT}
             if shows_host_slots_only_if_hashed(self.stack):
                 self.core.backfill_missing_hash_values()
 
@@ -202,13 +228,13 @@ class Recorder:
             elif isinstance(action, cache_action.MambaEvictExcessPathStates):
                 done.checks_path_cap = True
 
-    def on_set_component_device_value(self, *_: object) -> None:
+    def on_set_component_device_value(self, _: None) -> None:
         """The controller's half of an insert. The snapshot shows whether it went right."""
 
     def on_evict_excess_path_states(self, _: None, tail: int, device: Frees, host: Frees, actions: object) -> None:
         self.note(on.PathCap(self.name(tail), result=self._released(device, host)))
 
-    def on_inc_lock_ref(self, result: Result, node: int, skip: Iterable[Kind] = (), tier: str = DEVICE) -> None:
+    def on_inc_lock_ref(self, result: Result, node: int, skip: Iterable[Kind] = (), *, tier: str = DEVICE) -> None:
         self.locks_taken += 1
         self.receipts[self._receipt_key(result, tier)] = self.locks_taken
         locked = on.Locked(result.delta or 0) if tier == DEVICE else on.Locked()
@@ -355,7 +381,7 @@ class Recorder:
     def on_finish_load_back(self, _: None, node: int) -> None:
         self.note(on.FinishLoad(self.name(node)))
 
-    def on_insert_host(self, result: Result, anchor: int, key: Key, slots: Tensor, *_: object) -> None:
+    def on_insert_host(self, result: Result, anchor: int, key: Key, slots: Tensor) -> None:
         name = self.name
         name.latest_key = Prefix((key.extra_key, key.cache_salt), name(anchor).units + name.key(key).units)
         tail = self._named(result.inserted_host_node)
@@ -372,7 +398,6 @@ class Recorder:
         transfers: Transfers,
         actions: list[Result],
         inserted: Result,
-        *__: object,
     ) -> None:
         self.name.learn_path(inserted.inserted_host_node)
         unused: Frees = {}

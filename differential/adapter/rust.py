@@ -16,7 +16,7 @@ from sglang.srt.rust_extensions.torch_build import torch_build_configuration
 from radixspec.differential.errors import CannotCheck
 from radixspec.differential.runner.messages import Crate
 
-from .cargo import library_of
+from .cargo import library_of, settings_of
 
 _PACKAGE = "sglang.srt.mem_cache.rust_tree_core"
 _BINARY = f"{_PACKAGE}.mem_cache"
@@ -54,7 +54,7 @@ def _load_binary(path: Path) -> None:
 
 
 def _built(crate: Path, maturin: str) -> Path:
-    header = crate / "torch_compat.h"
+    header = crate / settings_of(crate).torch_compat_header
     environment = torch_build_configuration(
         compat_header=header if header.is_file() else Path(os.devnull), python_module=_BINARY, torch_module=torch
     ).environment

@@ -71,9 +71,9 @@ class Transfers:
             self.log.note(on.KeyChain("query", list(info.prefix_keys or ()), list(keys)))
         return call(keys, *args, **kwargs)
 
-    def _load_back(self, call: Callable[[Params], Result], params: Params) -> Result:
+    def _load_back(self, call: Callable[..., Result], params: Params, *args: Params, **kwargs: Params) -> Result:
         is_shared = params.best_match_node in self.cache.ongoing_load_back
-        if (loaded := call(params)) is None:
+        if (loaded := call(params, *args, **kwargs)) is None:
             self.log.note(on.LoadPutOff(is_shared))
         return loaded
 

@@ -1,6 +1,7 @@
 """The checks and the spec, following one rank of one core."""
 
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 
 from radixspec.differential.formats.config import Config
 from radixspec.invariants import causes
@@ -21,10 +22,19 @@ _TOLD_BY_THE_SPEC = frozenset(["tied victims", *(f"deviation: {deviation}" for d
 
 class Examiner:
     def __init__(
-        self, config: Config, serving: Serving, every_step: bool, has_spec: bool, deviations: Collection[Deviation]
+        self,
+        config: Config,
+        serving: Serving,
+        every_step: bool,
+        has_spec: bool,
+        deviations: Collection[Deviation],
+        new_choices: Collection[str],
     ) -> None:
-        has_storage = config.storage and config.ranks == 1
-        scope = Scope(every_step, has_spec, config.kv_events, has_storage, config.linker, config.prefetch_policy)
+        has_spec, knows_the_tiers = has_spec and not new_choices, not any("hicache" in flag for flag in new_choices)
+        has_storage = config.storage and config.ranks == 1 and knows_the_tiers
+        scope = Scope(
+            every_step, has_spec, config.kv_events, has_storage, config.linker, config.prefetch_policy, knows_the_tiers
+        )
         self.judge = Judge(serving, scope)
         self.shadow = Shadow(config.settings(), deviations)
         self.follows_spec = has_spec
@@ -57,7 +67,8 @@ class Examiner:
         return [mismatch] if mismatch else []
 
     def spec_state(self) -> Snapshot:
-        return snapshot_of(self.shadow.run.tree)
+        tree = self.shadow.run.tree
+        return replace(snapshot_of(tree), by_recency=[it.name for it in sorted(tree.nodes(), key=lambda it: -it.used)])
 
 
 def ties_broken_differently(one: Examiner, other: Examiner) -> Iterator[str]:

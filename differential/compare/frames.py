@@ -25,6 +25,7 @@ class DrawnNode(Struct):
     slots: dict[str, str]  # by the label of the pool
     locks: int
     holders: list[str]
+    recency: int | None = None  # by the spec: 1 is the node that was used last
 
 
 class Frame(Struct):
@@ -47,7 +48,7 @@ def frame(
 
 
 def _drawn(state: Snapshot) -> list[DrawnNode]:
-    nodes = []
+    nodes, ranks = [], {name: rank for rank, name in enumerate(state.by_recency, 1)}
     for prefix in sorted(state.nodes, key=lambda name: (len(name.units), repr(name)))[:MOST_NODES_DRAWN]:
         node = state.nodes[prefix]
         start = max(len(prefix.units) - node.length, 0)
@@ -55,7 +56,7 @@ def _drawn(state: Snapshot) -> list[DrawnNode]:
         slots = {pool_label(pool): show_tokens(held) for pool, held in node.slots.items()}
         holders = [f"{lock.holder} ({lock.tier})" for lock in state.locks if lock.node == prefix]
         parent = repr(prefix.cut(start)) if start else ""
-        nodes.append(DrawnNode(repr(prefix), parent, describe(own), slots, node.full_locks, holders))
+        nodes.append(DrawnNode(repr(prefix), parent, describe(own), slots, node.full_locks, holders, ranks.get(prefix)))
     return nodes
 
 

@@ -62,8 +62,8 @@ class Subject:
 
 
 class Lockstep:
-    def __init__(self, config: Config, watch: Watch) -> None:
-        self.config, self.watch, self.starting = config, watch, watch.starting
+    def __init__(self, config: Config, watch: Watch, new_choices: set[str]) -> None:
+        self.config, self.watch, self.starting, self.new_choices = config, watch, watch.starting, new_choices
         self.subjects: list[Subject] = []
         self.outcome = Outcome(situations=Counter())
         self.index = 0
@@ -78,6 +78,9 @@ class Lockstep:
             self.subjects.append(Subject(core, start(core), [Snapshot()] * self.config.ranks))
             self.config = self.subjects[0].deployment.config  # a server sizes its own pools
         except Exception as error:
+            if self.new_choices and self.subjects:
+                self.outcome.situations[f"parity skipped, since {core} does not start with a new choice"] = 1
+                return
             self._record(as_violation(error), core, [])
             self.over = True
 
@@ -119,7 +122,9 @@ class Lockstep:
             deviations = [deviation for deviation, finding in FINDINGS.items() if finding in listed]
             for rank in range(self.config.ranks):
                 serving, every_step = subject.deployment.serving, self.watch.spacing == 1
-                examiner = Examiner(self.config, serving, every_step, release.follows_spec, deviations)
+                examiner = Examiner(
+                    self.config, serving, every_step, release.follows_spec, deviations, self.new_choices
+                )
                 for earlier, operation in subject.unexamined:
                     examiner.examine(earlier[rank], operation)
                 subject.examiners.append(examiner)
@@ -220,7 +225,9 @@ class Lockstep:
             reached.update(ties_broken_differently(*examiners))
         known = next((entry.id for entry in self.watch.known if entry.covers(violation, self.config, reached)), None)
         failure = Failure(violation, self.index, core, known)
-        if not self.outcome.find(failure.signature):
+        # Rust may lag behind a checkout's own spec, and that must not hide the same difference in Python.
+        earlier = {it.core for it in self.outcome.failures if it.signature == failure.signature}
+        if not earlier or (earlier == {"rust"} and core == "python" and violation.kind == "spec"):
             self.outcome.failures.append(failure)
         # After a broken contract, whatever else goes wrong is a consequence.
         self.over |= violation.kind == "contract" and not known and violation.check != SANITY_CHECK
@@ -232,7 +239,7 @@ class Lockstep:
 def lockstep(setting: Config | Launch, watch: Watch) -> Iterator[Lockstep]:
     config = setting.config() if isinstance(setting, Launch) else setting
     with deployed(setting, watch.device) as start:
-        runner = Lockstep(config, watch)
+        runner = Lockstep(config, watch, setting.new_choices)
         cores = [core for core in watch.cores if core == "python" or not config.python_only]
         if not cores:
             raise NotOffered(f"{config.python_only} in its Rust core")

@@ -8,12 +8,15 @@ from msgspec import Meta, Struct
 
 from radixspec.models.serving.requests import Serving
 from radixspec.models.state import Settings
+from radixspec.models.tree.policies import FULL_RANKS
 
 MAX_POOL_TOKENS = 1 << 20
 Small = Annotated[int, Meta(ge=1, le=4096)]
 Size = Annotated[int, Meta(ge=1, le=MAX_POOL_TOKENS)]
 Component = Literal["full", "swa", "short_swa", "mamba"]
-Policy = Literal["lru", "lfu", "fifo", "mru", "filo", "priority", "slru", "tlru", "state_cost", "joint_lru"]
+WORD = r"^[A-Za-z0-9][\w-]{0,39}\Z"
+Choice = Annotated[str, Meta(pattern=WORD)]  # any that the target offers
+EVICTION = "radix_eviction_policy"
 WritePolicy = Literal["write_through", "write_through_selective", "write_back"]
 TIERS = ("device", "host", "storage")
 DRIVERS = ("directed", "served")
@@ -34,7 +37,7 @@ class Config(Record, frozen=True):
     eagle: bool = False
     media: bool = False
     sessions: bool = False
-    policy: Policy = "lru"
+    policy: Choice = "lru"
     policy_threshold: Annotated[int, Meta(ge=0, le=MAX_POOL_TOKENS)] = 2
 
     full_pages: Size = 32
@@ -126,6 +129,11 @@ class Config(Record, frozen=True):
     def tier(self) -> str:
         """The lowest tier in use."""
         return "storage" if self.storage or self.linker else "host" if self.write_policy else "device"
+
+    @property
+    def new_choices(self) -> set[str]:
+        """The flags whose value the spec does not know."""
+        return set() if self.policy in FULL_RANKS else {EVICTION}
 
     @property
     def python_only(self) -> str | None:

@@ -4,18 +4,29 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 import msgspec
 from msgspec import Meta
 
-from .config import Config, Policy, Record, Size, Small, WritePolicy
+from radixspec.models.tree.policies import FULL_RANKS
+
+from .config import EVICTION, Choice, Config, Record, Size, Small, WritePolicy
 
 Ratio = Annotated[float, Meta(ge=0.01, le=16)]
 Few = Annotated[int, Meta(ge=0, le=4096)]
-QueuePolicy = Literal[
-    "fcfs", "lpm", "random", "dfs-weight", "lof", "routing-key", "hrrn", "shortest-prefill-first", "uniboost"
-]
+# By flag: the values that the spec and the checks know. A case may name any other that its target offers.
+CHOICES: dict[str, tuple[str, ...]] = {
+    "schedule_policy": (
+        "fcfs", "lpm", "random", "dfs-weight", "lof", "routing-key", "hrrn", "shortest-prefill-first", "uniboost",
+    ),
+    "retraction_policy": ("length", "priority"),
+    EVICTION: tuple(FULL_RANKS),
+    "mamba_radix_cache_strategy": ("no_buffer", "extra_buffer", "extra_buffer_lazy"),
+    "hicache_write_policy": get_args(WritePolicy),
+    "hicache_storage_prefetch_policy": ("wait_complete", "best_effort", "timeout"),
+}  # fmt: skip
+NOT_DRAWN = ("auto",)  # SGLang resolves it to another
 
 
 class Model(Record, frozen=True):
@@ -46,9 +57,9 @@ class Flags(Record, frozen=True):
     max_queued_requests: Small | None = None
     disable_overlap_schedule: bool = False
     enable_mixed_chunk: bool = False
-    schedule_policy: QueuePolicy | None = None
+    schedule_policy: Choice | None = None
     schedule_conservativeness: Ratio | None = None
-    retraction_policy: Literal["length", "priority"] | None = None
+    retraction_policy: Choice | None = None
     enable_priority_scheduling: bool = False
     disable_priority_preemption: bool = False
     schedule_low_priority_values_first: bool = False
@@ -56,21 +67,21 @@ class Flags(Record, frozen=True):
     strip_thinking_cache: bool = False
     enable_session_radix_cache: bool = False
     enable_streaming_session: bool = False
-    radix_eviction_policy: Policy | None = None
+    radix_eviction_policy: Choice | None = None
     kv_events_config: EventOptions | None = None
     swa_full_tokens_ratio: Ratio | None = None
     max_mamba_cache_size: Small | None = None
-    mamba_radix_cache_strategy: Literal["no_buffer", "extra_buffer", "extra_buffer_lazy"] | None = None
+    mamba_radix_cache_strategy: Choice | None = None
     mamba_track_interval: Small | None = None
     hybrid_cache_checkpoints_level: Literal[2, 3] | None = None
     mamba_max_states_per_path: Small | None = None
     enable_hierarchical_cache: bool = False
     hicache_ratio: Ratio | None = None
-    hicache_write_policy: WritePolicy | None = None
+    hicache_write_policy: Choice | None = None
     hicache_host_memory_mode: Literal["cache", "buffer_only"] | None = None
     hicache_storage_backend: Literal["file"] | None = None
     hicache_storage_backend_extra_config: StorageOptions | None = None
-    hicache_storage_prefetch_policy: Literal["wait_complete", "best_effort", "timeout"] | None = None
+    hicache_storage_prefetch_policy: Choice | None = None
     hicache_storage_prefetch_retry_poll_interval: Few | None = None
     hicache_storage_prefetch_retry_max_attempts: Few | None = None
 
@@ -130,6 +141,11 @@ class Launch(Record, frozen=True):
         return words
 
     @property
+    def new_choices(self) -> set[str]:
+        """The flags whose value the spec does not know."""
+        return {flag for flag, known in CHOICES.items() if getattr(self.flags, flag) not in (None, *known, *NOT_DRAWN)}
+
+    @property
     def variables(self) -> dict[str, str]:
         return {name: str(int(value)) for name, value in msgspec.to_builtins(self.env).items()}
 
@@ -137,6 +153,7 @@ class Launch(Record, frozen=True):
         """The cache that it asks for. Only a running SGLang can add its `resolved` values, and its pools' sizes."""
         flags, model = self.flags, self.model
         values = given_in(flags) | given_in(self.env) | dict(resolved or {})
+        values = {name: it for name, it in values.items() if name == EVICTION or name not in self.new_choices}
         own = {field: values[name] for field, name in _SAME.items() if values.get(name) is not None}
         own |= dict.fromkeys(("full_pages", "swa_pages"), flags.max_total_tokens // (flags.page_size or 1))
         own |= {"window": model.window, "kv_events": bool(flags.kv_events_config)}

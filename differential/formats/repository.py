@@ -4,5 +4,7 @@ from pathlib import Path
 
 FOLDER = Path(".radixspec")
 OVERRIDE = FOLDER / "adapter.py"
+NAMES = FOLDER / "names.toml"
+RULES = FOLDER / "spec.py"
 ACCEPTED = FOLDER / "accepted.json"
 CASES = FOLDER / "cases"

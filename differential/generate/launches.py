@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 from random import Random
-from typing import get_args
 
 from msgspec import convert
 
 from radixspec.differential.formats.config import TIERS
-from radixspec.differential.formats.launch import Launch, QueuePolicy
+from radixspec.differential.formats.launch import CHOICES, Launch
 
 Given = dict[str, object]
 
@@ -86,7 +85,7 @@ def _scheduling(dice: _Dice, grid: int, has_state: bool) -> Given:
         flags |= dice.sometimes(0.1, disable_priority_preemption=[True])
         flags |= dice.sometimes(0.2, max_queued_requests=[2, 3])
     else:
-        flags |= dice.sometimes(0.45, schedule_policy=get_args(QueuePolicy))
+        flags |= dice.sometimes(0.45, schedule_policy=CHOICES["schedule_policy"])
     policies = ["lfu", "slru", "priority", *["state_cost"] * has_state]
     if dice.chance(0.12):
         return flags | {"enable_session_radix_cache": True}

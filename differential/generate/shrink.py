@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import chain, zip_longest
 from typing import TypeVar, cast
 
 from msgspec import ValidationError, convert, structs, to_builtins
@@ -53,6 +54,13 @@ def shrink(case: Case, probe: Probe, attempts: int = MAX_ATTEMPTS) -> Case:
             ]
         ):
             return _renamed(case)
+
+
+def neighbours(case: Case, count: int) -> list[Case]:
+    """Cases that are one simplification away. Around a shrunk case, most of them pass."""
+    simpler = _simpler_launches if case.launch else _simpler_configs
+    kinds = _without_operations(case, 1), simpler(case), _simpler_keys(case), _simpler_operations(case)
+    return list(dict.fromkeys(filter(None, chain.from_iterable(zip_longest(*kinds)))))[:count]
 
 
 def _without_operations(case: Case, size: int) -> Iterator[Case]:

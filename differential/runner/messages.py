@@ -14,6 +14,12 @@ from radixspec.invariants.violation import Kind
 from .trees import Tree
 
 
+class Place(msgspec.Struct, frozen=True):
+    file: str  # below the package
+    line: int
+    function: str
+
+
 class Crate(msgspec.Struct):
     folder: str
     maturin: str
@@ -33,6 +39,9 @@ class Setup(msgspec.Struct):
     commit: str | None = None  # that the folder was exported from
     hash_seed: int = 0
     drivers: tuple[str, ...] = DRIVERS
+    names: dict[str, str] = {}  # the checkout's renames
+    rules: str | None = None  # its own rules of the spec
+    tells_all_points: bool = False  # of each case, and not only those that its worker has not told
 
 
 class Ready(msgspec.Struct, tag=True):
@@ -44,6 +53,7 @@ class Ready(msgspec.Struct, tag=True):
     core_methods: list[str]
     unset_options: list[str]
     cache_flags: list[str]  # of its launch arguments
+    new_choices: dict[str, list[str]]  # by flag: the values that the spec does not know
 
 
 class Refused(msgspec.Struct, tag=True):
@@ -80,6 +90,16 @@ class Shrink(msgspec.Struct, tag=True):
     fatal: bool = False  # the failure kills its process, so each attempt needs one of its own
 
 
+class Blame(msgspec.Struct, tag=True):
+    """Find the line that is likeliest to cause a failure."""
+
+    case: Case
+    signature: str
+    cores: tuple[str, ...]
+    step: int  # in which things first went wrong
+    changed: dict[str, list[int]]  # by file: the statements that differ from base's
+
+
 class Invoke(msgspec.Struct, tag=True):
     """Call a function of the adapter with JSON arguments, for work that is not a case."""
 
@@ -95,6 +115,10 @@ class Shrunk(msgspec.Struct, tag=True):
     case: Case
 
 
+class Blamed(msgspec.Struct, tag=True):
+    place: Place | None
+
+
 class Returned(msgspec.Struct, tag=True):
     value: Any  # what a probe saw of SGLang
 
@@ -106,8 +130,8 @@ class Tried(msgspec.Struct, tag=True):
     cases: int = 0
 
 
-Task = Run | Shrink | Invoke | Trial
-Reply = Ran | Shrunk | Returned | Tried | Refused
+Task = Run | Shrink | Blame | Invoke | Trial
+Reply = Ran | Shrunk | Blamed | Returned | Tried | Refused
 
 
 class Order(msgspec.Struct):

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from radixspec.differential.errors import CannotCheck
+from radixspec.differential.formats import names
 from radixspec.differential.formats.repository import OVERRIDE
 
 from . import tracing
@@ -50,8 +51,9 @@ def load(setup: Setup) -> Ready:
     if setup.sglang:
         sys.path.insert(0, setup.sglang)
     tracing.trace(setup.traced)
-    if setup.override:
-        runpy.run_path(setup.override)
+    names.declared.update(setup.names)
+    for script in filter(None, [setup.rules, setup.override]):
+        runpy.run_path(script)
     from radixspec.differential.adapter import environment
 
     return environment.prepare(setup)
@@ -81,7 +83,7 @@ def _greeting(setup: Setup) -> Ready | Refused:
             )
         return Refused(
             f"this SGLang cannot be loaded. {type(error).__name__}: {error}\n  at {frame.filename}:{frame.lineno}\n"
-            f"Mend the import or install what it lacks. If a name has moved, supply it in {OVERRIDE}."
+            f"Mend the import or install what it lacks. What has changed in its API can be supplied in {OVERRIDE}."
         )
 
 

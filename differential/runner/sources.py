@@ -5,31 +5,20 @@ from __future__ import annotations
 import hashlib
 import re
 import shutil
-import subprocess
 import sys
 from collections.abc import Callable
-from importlib.metadata import distributions
-from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
-
-from packaging.requirements import Requirement
 
 from radixspec.differential.errors import CannotCheck
 from radixspec.differential.formats.files import digest_of
 
+from .environments import for_checkout, for_release, run, uv
 from .store import made_once
 from .trees import git
 
 RELEASES = ("0.5.19", "0.5.20", "0.5.21", "0.5.22", "0.5.23", "1.0.1")
 _RELEASE_NUMBER = re.compile(r"\d+(\.\d+)+(\.?(a|b|rc|post|dev)\d+)*")
-# What the cache and the scheduler of some release import. SGLang's full requirements are 8 GiB, and need CUDA.
-_IMPORTED = """
-    torch torchvision transformers apache-tvm-ffi compressed-tensors openai meteorjson pillow aiohttp blake3 dill einops
-    gguf jsonschema msgspec ninja numpy partial-json-parser psutil pybase64 pydantic pyzmq requests sentencepiece
-    fastapi setproctitle uvicorn uvloop
-""".split()  # noqa: SIM905
-_IMPORTED_WITH_ORJSON = ["orjson", "ipython", "xgrammar"]
 
 
 class Source(NamedTuple):
@@ -46,10 +35,10 @@ def locate(given: str | None, python: Path | None, beside: Source | None = None)
     own = installed(python).python
     if given is None:
         around = (folder for folder in (Path.cwd(), *Path.cwd().parents) if _holder_in(folder))
-        return next((_checkout(folder, own) for folder in around), Source(None, own, Path.cwd()))
+        return next((_checkout(folder, python and own) for folder in around), Source(None, own, Path.cwd()))
     path = Path(given).resolve()
     if path.is_dir():
-        return _checkout(path, own)
+        return _checkout(path, python and own)
     if path.suffix == ".whl" and path.is_file():
         return _fetched(f"wheel-{hashlib.sha256(path.read_bytes()).hexdigest()[:16]}", str(path), python and own)
     if _RELEASE_NUMBER.fullmatch(given):
@@ -57,7 +46,7 @@ def locate(given: str | None, python: Path | None, beside: Source | None = None)
     if beside and beside.repository and (commit := _commit(beside.repository, given)):
         inner = digest_of(git(beside.repository, "rev-parse", "--show-prefix"))[:4]  # only this folder is exported
         exported = made_once(f"commit-{commit}-{inner}", _exporter(beside.repository, commit))
-        return _checkout(exported, own)._replace(commit=commit)
+        return _checkout(exported, python and own)._replace(commit=commit)
     raise CannotCheck(f"{given} holds no sglang package. Give a checkout, a folder, a wheel or a release number.")
 
 
@@ -70,13 +59,13 @@ def _holder_in(path: Path) -> Path | None:
     return next((folder for folder in (path, path / "python") if (folder / "sglang" / "srt").is_dir()), None)
 
 
-def _checkout(path: Path, python: Path) -> Source:
+def _checkout(path: Path, python: Path | None) -> Source:
     folder = _holder_in(path.parent if path.name == "sglang" and (path / "srt").is_dir() else path)
     if folder is None:
         raise CannotCheck(f"{path} holds no sglang package. Give a checkout, or a folder that holds sglang/.")
     if not (folder / "sglang" / "__init__.py").is_file():
         raise CannotCheck(f"{folder} lacks sglang/__init__.py, so Python would import another SGLang. Restore it.")
-    return Source(folder, python, folder.parent if folder.name == "python" else folder)
+    return Source(folder, python or for_checkout(folder), folder.parent if folder.name == "python" else folder)
 
 
 def _commit(repository: Path, revision: str) -> str:
@@ -86,54 +75,20 @@ def _commit(repository: Path, revision: str) -> str:
 def _exporter(repository: Path, commit: str) -> Callable[[Path], None]:
     def export(folder: Path) -> None:
         archive = folder / "source.tar"
-        _run(f"export commit {commit[:12]}", "git", "-C", repository, "archive", "--output", archive, commit)
-        _run(f"unpack commit {commit[:12]}", "tar", "-xf", archive, "-C", folder)
+        run(f"export commit {commit[:12]}", "git", "-C", repository, "archive", "--output", archive, commit)
+        run(f"unpack commit {commit[:12]}", "tar", "-xf", archive, "-C", folder)
         archive.unlink()
 
     return export
 
 
-def _run(purpose: str, *command: str | Path) -> None:
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    if done.returncode:
-        raise CannotCheck(f"cannot {purpose}:\n{done.stderr.strip()[-1500:]}")
-
-
-def _uv(purpose: str, *arguments: str | Path) -> None:
-    from uv import find_uv_bin  # only here, so that a host without it can check what it has
-
-    print(f"radixspec is about to {purpose}, once", file=sys.stderr)
-    # A project in the current folder must not steer the install.
-    _run(purpose, find_uv_bin(), "--quiet", "--directory", "/", *arguments)
-
-
 def _fetched(name: str, requirement: str, python: Path | None) -> Source:
     def install(folder: Path) -> None:
         options = ["--no-deps", "--only-binary=:all:", "--compile-bytecode", "--python", python or sys.executable]
-        _uv(f"fetch {requirement}", "pip", "install", *options, "--target", folder, requirement)
+        uv(f"fetch {requirement}", "pip", "install", *options, "--target", folder, requirement)
         if not (folder / "sglang" / "srt").is_dir():
             raise CannotCheck(f"{requirement} holds no sglang package. Give a wheel of SGLang.")
 
     interpreter = hashlib.sha256(bytes((python or Path(sys.executable)).resolve())).hexdigest()[:8]
     folder = made_once(f"{name}-{interpreter}", install)
-    return Source(folder, python or _environment_for(folder), None)
-
-
-def _environment_for(folder: Path) -> Path:
-    """The Rust core works only under the torch that it was built with."""
-    (release,) = distributions(name="sglang", path=[str(folder)])
-    declared = {each.name.lower(): each for each in map(Requirement, release.requires or ()) if not each.marker}
-    names = _IMPORTED + _IMPORTED_WITH_ORJSON * ("orjson" in declared)
-    ours = {each.name.lower(): each.version for each in distributions() if each.name}
-    pinned = [declared[name] for name in ("torch", "transformers") if name in declared]
-    if find_spec("sglang") and all(each.specifier.contains(ours.get(each.name, "0")) for each in pinned):
-        return Path(sys.executable)
-    needs = [str(declared.get(name, name)) for name in names if name != "meteorjson" or name in declared]
-
-    def install(environment: Path) -> None:
-        _uv("make an environment", "venv", "--allow-existing", "--no-project", "--python", sys.executable, environment)
-        purpose = f"install {' and '.join(map(str, pinned))} (about 6 GiB)"
-        _uv(purpose, "pip", "install", "--compile-bytecode", "--python", environment / "bin" / "python", *needs)
-
-    digest = hashlib.sha256(repr([sys.version, *map(str, pinned), names]).encode()).hexdigest()[:16]
-    return made_once(f"environment-{digest}", install) / "bin" / "python"
+    return Source(folder, python or for_release(folder), None)

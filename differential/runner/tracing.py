@@ -90,7 +90,7 @@ def _probe(file: str, at: ast.stmt, untaken: bool = False) -> ast.stmt:
 
 class _Loader(SourceFileLoader):
     def get_code(self, fullname: str) -> CodeType:
-        tree, file = ast.parse(self.get_data(self.path), self.path), _file_of(fullname)
+        tree, file = ast.parse(self.get_data(self.path), self.path), _file_of(fullname, self.is_package(fullname))
         for block in list(_blocks(tree)):
             for statement in block:
                 if isinstance(statement, ast.If) and not statement.orelse:
@@ -100,8 +100,8 @@ class _Loader(SourceFileLoader):
         return self.code_with_probes
 
 
-def _file_of(module: str) -> str:
-    return module.removeprefix("sglang.").replace(".", "/") + ".py"
+def _file_of(module: str, is_package: bool) -> str:
+    return module.removeprefix("sglang.").replace(".", "/") + ("/__init__.py" if is_package else ".py")
 
 
 class _Finder:
@@ -109,7 +109,7 @@ class _Finder:
         self.files = files
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if not name.startswith("sglang.") or _file_of(name) not in self.files:
+        if not name.startswith("sglang.") or not any(_file_of(name, it) in self.files for it in (False, True)):
             return None
         if (spec := PathFinder.find_spec(name, path)) and spec.origin:
             spec.loader = _Loader(name, spec.origin)

@@ -34,7 +34,23 @@ from radixspec.differential.generate.shrink import shrink
 from radixspec.invariants.violation import contract
 
 from . import tracing
-from .messages import Invoke, Ran, Refused, Reply, Returned, Run, Setup, Shrink, Shrunk, Task, Trial, Tried
+from .blame import likeliest_place
+from .messages import (
+    Blame,
+    Blamed,
+    Invoke,
+    Ran,
+    Refused,
+    Reply,
+    Returned,
+    Run,
+    Setup,
+    Shrink,
+    Shrunk,
+    Task,
+    Trial,
+    Tried,
+)
 from .server import spawned
 from .target import LOG
 from .trials import try_mutant
@@ -98,6 +114,8 @@ class Worker:
             raise CannotCheck("the machine ran out of memory. Free some, raise the ulimit or lower --jobs.")
         if isinstance(self.task, Shrink):
             return Shrunk(self.task.case)
+        if isinstance(self.task, Blame):
+            return Blamed(None)
         if isinstance(self.task, Invoke):
             return Refused(f"SGLang died with {cause} in {self.task.function}.")
         stack = Path(self.last_words.name).read_text(encoding="utf-8", errors="replace")
@@ -131,16 +149,26 @@ class Performer:
             return Returned(getattr(import_module(f"{adapter.__name__}.{module}"), name)(**task.arguments))
         if isinstance(task, Trial):
             return self._trial(task)
+        if isinstance(task, Blame):
+            return Blamed(likeliest_place(task, environment.LOCATION, partial(self._traced, task.cores)))
         if task.fatal:
             return Shrunk(shrink(task.case, partial(_probe, self._run_apart, task), FATAL_SHRINK_ATTEMPTS))
         return Shrunk(shrink(task.case, partial(_probe, self.run, task)))
 
-    def run(self, task: Run, cores: tuple[str, ...]) -> Outcome:
+    def _traced(self, cores: tuple[str, ...], case: Case, on_step: Callable[[int], None]) -> Outcome:
+        try:
+            return self.run(Run(case), cores, on_step)
+        except CannotCheck:
+            return Outcome()
+
+    def run(self, task: Run, cores: tuple[str, ...], on_step: Callable[[int], None] | None = None) -> Outcome:
         setup = self.setup
         # Large trees take long to read, and CUDA compiles kernels on first use.
         limit = self.step_seconds * weight_of(task.case) + 120 * (setup.device != "cpu")
 
         def starting(step: int, core: str) -> None:
+            if on_step:
+                on_step(step)
             self.progress[:2] = [step, setup.cores.index(core)]
             signal.setitimer(signal.ITIMER_PROF, limit)
             signal.setitimer(signal.ITIMER_REAL, limit * BLOCKED_FACTOR)
@@ -165,7 +193,7 @@ class Performer:
             if any(failure.step <= outcome.new[0].step for failure in singly.failures):
                 outcome = singly
         outcome.seconds = time.process_time() - begun
-        outcome.points = tracing.reached - (set() if task.record else self.points_told)
+        outcome.points = tracing.reached - (set() if task.record or self.setup.tells_all_points else self.points_told)
         self.points_told |= outcome.points
         outcome.methods = set(usage.newly_called)
         usage.newly_called.clear()

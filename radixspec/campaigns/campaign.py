@@ -21,6 +21,8 @@ from radixspec.reports.work import judged_whole
 
 from .acceptance import Acceptance
 from .baseline import INHERITED, Baseline
+from .blame import Blamer
+from .changes import Change
 from .findings import Findings
 from .targets import describe_run
 
@@ -29,7 +31,8 @@ MOST_DEATHS = 5  # each hang costs seconds
 MOST_UNREPEATED = 5
 RUST_EVERY = 4
 # A fresh case is one that `accept` never saw. A saved one may be there for the crash that ends it.
-Origin = Literal["fresh", "gate", "saved"]
+# An aimed one is fresh too, and varies a case that came near the change.
+Origin = Literal["fresh", "aimed", "gate", "saved"]
 
 
 class Campaign:
@@ -51,6 +54,7 @@ class Campaign:
         self.points: set[int] = set()
         self.methods: set[str] = set()
         self.flags: set[str] = set()  # that a served case gave
+        self.on_points: Callable[[Case, set[int]], None] = lambda case, points: None
         self.deaths = self.refusals = 0
 
     @property
@@ -127,14 +131,17 @@ class Campaign:
         return outcome
 
     def _take(self, case: Case, outcome: Outcome, origin: Origin) -> None:
+        if origin == "aimed":
+            self.report.accepted_by_pattern += self.acceptance.leave_to_the_contracts(outcome)
         self.report.accepted_by_pattern += self._review(case, outcome, origin == "fresh")
+        self.on_points(case, outcome.points)
         self.report.count(outcome)
         self.points |= outcome.points
         self.methods |= outcome.methods
         self.flags.update(case.launch.arguments if case.launch and not outcome.skipped else ())
-        if origin != "saved":
+        if origin in ("fresh", "gate"):
             self.report.cover(case, outcome)
-        elif judged_whole(case, outcome):
+        elif origin == "saved" and judged_whole(case, outcome):
             self.whole.add(case)
         for failure in outcome.failures:
             if failure.known:
@@ -183,7 +190,12 @@ class Campaign:
 
 @contextmanager
 def campaign_on(
-    target: Runner, report: Report, options: Options, acceptance: Acceptance, base: Baseline | None = None
+    target: Runner,
+    report: Report,
+    options: Options,
+    acceptance: Acceptance,
+    base: Baseline | None = None,
+    change: Change | None = None,
 ) -> Iterator[Campaign]:
     if options.out.exists() and not options.out.is_dir():
         raise CannotCheck(f"{options.out} is not a folder. Choose another with --out.")
@@ -194,6 +206,8 @@ def campaign_on(
             "Swap them if they are the wrong way round, or supply what head lacks in .radixspec/adapter.py."
         )
     campaign = Campaign(target, report, options, acceptance, base)
+    if options.command != "diff" and options.device == "cpu":
+        campaign.findings.blamer = Blamer(target, base.target if base else None, change or Change())
     try:
         yield campaign
     finally:

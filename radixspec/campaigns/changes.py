@@ -1,18 +1,32 @@
-"""The statements of the cache code that a change touched."""
+"""What a change touched in SGLang's package."""
 
 import ast
 import difflib
+import filecmp
 import subprocess
 from collections.abc import Collection
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from radixspec.differential.errors import CannotCheck
+from radixspec.differential.formats.files import files_under
 from radixspec.differential.runner import tracing
 from radixspec.differential.runner.sources import Source
 
-_CACHE_CODE = ("srt/mem_cache/**/*.py", "srt/managers/cache_controller.py", *tracing.SCHEDULER_FILES)
+MOST_FILES_WATCHED = 150  # past that, as between releases, only those of the cache and the scheduler
+_CACHE_CODE = ("srt/mem_cache/", "srt/managers/cache_controller.py", *tracing.SCHEDULER_FILES)
+_NOT_CODE = (".md", ".pyc", ".so")  # the report names the Rust binary by itself
 _WHERE = "import importlib.util as u; print(u.find_spec('sglang').submodule_search_locations[0])"
 Lines = dict[str, list[int]]  # by file, the first line of each statement
+
+
+@dataclass
+class Change:
+    statements: Lines = field(default_factory=dict)  # those in functions
+    # By file, for each of these: its line, and then those of the statements before it in its function.
+    approaches: dict[str, list[list[int]]] = field(default_factory=dict)
+    outside: Lines = field(default_factory=dict)  # assignments that run at import
+    unwatched: list[str] = field(default_factory=list)  # files, such as kernels
 
 
 def package_of(source: Source) -> Path:
@@ -24,25 +38,56 @@ def package_of(source: Source) -> Path:
     return Path(found.stdout.strip())
 
 
-def changed_statements(base: Source, head: Source) -> Lines:
-    old_package, package = package_of(base), package_of(head)
-    changed = {}
-    for path in sorted(path for pattern in _CACHE_CODE for path in package.glob(pattern)):
-        file = str(path.relative_to(package))
-        old = (old_package / file).read_bytes() if (old_package / file).exists() else b""
-        if old != (new := path.read_bytes()) and (lines := _touched(path, old, new)):
-            changed[file] = lines
-    return changed
+def change_between(base: Source, head: Source) -> Change:
+    old_package, package, change = package_of(base), package_of(head), Change()
+    files = (str(it.relative_to(package)) for it in files_under(package) if it.is_file() and it.suffix not in _NOT_CODE)
+    files_changed = [it for it in files if not _is_same(old_package / it, package / it)]
+    gone = {it.name: it for it in files_under(old_package) if not (package / it.relative_to(old_package)).exists()}
+    for file in files_changed:
+        if file.endswith(".py") and (len(files_changed) <= MOST_FILES_WATCHED or file.startswith(_CACHE_CODE)):
+            old = old_package / file if (old_package / file).is_file() else gone.get(Path(file).name)  # it has moved
+            _add(change, file, package / file, old.read_bytes() if old else b"")
+        else:
+            change.unwatched.append(file)
+    return change
 
 
-def _touched(path: Path, old: bytes, new: bytes) -> list[int]:
-    edits = difflib.SequenceMatcher(None, old.splitlines(), new.splitlines(), autojunk=False).get_opcodes()
-    lines = {line + 1 for kind, _, _, start, end in edits if kind != "equal" for line in range(start, end)}
+def _is_same(old: Path, new: Path) -> bool:
+    return old.is_file() and (old.samefile(new) or filecmp.cmp(old, new, shallow=False))
+
+
+def _add(change: Change, file: str, path: Path, old: bytes) -> None:
+    new = path.read_bytes()
     try:
-        statements = tracing.statements(ast.parse(new))
+        tree = ast.parse(new)
     except SyntaxError as error:
         raise CannotCheck(f"{path}:{error.lineno} is not valid Python: {error.msg}. Mend it.") from None
-    return sorted({each.lineno for each in statements if lines.intersection(tracing.own_lines(each))})
+    lines, statements = _lines_touched(old.splitlines(), new.splitlines()), tracing.statements(tree)
+    functions = [it for it in ast.walk(tree) if isinstance(it, ast.FunctionDef | ast.AsyncFunctionDef)]
+    # A changed signature, as of a default, counts for the function's first statement.
+    firsts = (tracing.statements(it)[:1] for it in functions if lines.intersection(tracing.own_lines(it)))
+    touched = {it.lineno for it in statements if lines.intersection(tracing.own_lines(it))}
+    touched |= {it.lineno for first in firsts for it in first}
+    starts, own = sorted({it.lineno for it in statements}, reverse=True), sorted(touched)
+    for line in own:
+        top = max(it.lineno for it in functions if it.lineno <= line <= (it.end_lineno or 0))
+        change.approaches.setdefault(file, []).append([it for it in starts if top <= it <= line])
+    assignments = {it for it in ast.walk(tree) if isinstance(it, ast.Assign | ast.AnnAssign)}.difference(statements)
+    outside = sorted(it.lineno for it in assignments if lines.intersection(tracing.own_lines(it)))
+    change.statements |= {file: own} if own else {}
+    change.outside |= {file: outside} if outside else {}
+
+
+def _lines_touched(old: list[bytes], new: list[bytes]) -> set[int]:
+    """Where code was only deleted, the lines on either side stand for it."""
+    lines: set[int] = set()
+    for kind, first, last, start, end in difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
+        deleted = (line.strip() for line in old[first:last])
+        if kind == "delete" and any(line and not line.startswith(b"#") for line in deleted):
+            lines |= {start, start + 1}
+        elif kind != "equal":
+            lines.update(range(start + 1, end + 1))
+    return lines
 
 
 def unexecuted(changed: Lines, points: Collection[int]) -> Lines:

@@ -19,6 +19,8 @@ from radixspec.reports.page import write_page
 from radixspec.reports.report import Finding, Report
 from radixspec.reports.story import INDENT, Shown, finding_of
 
+from .blame import Blamer
+
 MOST_FINDINGS = 24  # one bad change can break everything in many ways
 RUNS_TO_CONFIRM = 4
 RUNS_TO_DOUBT = 16  # before a failure is said never to repeat
@@ -54,11 +56,15 @@ class Findings:
         self.causes: list[Cause] = []
         self.unsaved: dict[Finding, Shown] = {}
         self.unrepeated = 0
+        self.blamer: Blamer | None = None
 
     def layouts(self, case: Case, runs: int, fatal: bool = False) -> range:
         """Fewer where each run takes seconds. On CUDA a new worker must import SGLang."""
         is_slow = fatal or weight_of(case) > 1 or self.target.setup.device != "cpu"
         return range(1, 1 + (runs // RUNS_TO_CONFIRM if is_slow else runs))
+
+    def pointed(self, shown: Shown, outcome: Outcome) -> Shown:
+        return self.blamer.pointed(shown, outcome) if self.blamer and not shown.failure.known else shown
 
     def told(self, shown: Shown, path: Path, remark: str = "", options: Options | None = None) -> Finding:
         rerun = (options or self.options).rerun(path)
@@ -162,11 +168,13 @@ class Findings:
         if always and not path and shown.failure.violation.check != ACCEPTED_CHECK:
             case, outcome = self._shrunk(shown, again, fatal) or (case, outcome)
         failure = outcome.find(signature) or shown.failure
-        shown = Shown(case, failure, outcome.frames)
+        seconds, shown = time.monotonic() - begun, Shown(case, failure, outcome.frames)
+        if failure.violation.kind == "contract" or not self._related(_shown_with(failure, outcome)):
+            shown = self.pointed(shown, outcome)
         remark = "" if always else f"It does not always repeat: {len(failing)} of {runs} further runs showed it."
         finding = self.told(shown, path or self._path(shown), remark)
         finding.repeats = "always" if always else "sometimes"
-        finding.shrink_seconds = round(time.monotonic() - begun, 2)
+        finding.shrink_seconds = round(seconds, 2)
         return Cause(finding, shown, _shown_with(failure, outcome))
 
     def _shrunk(self, shown: Shown, again: Again, fatal: bool) -> tuple[Case, Outcome] | None:

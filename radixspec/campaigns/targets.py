@@ -9,6 +9,7 @@ from radixspec.differential.errors import CannotCheck
 from radixspec.differential.formats import repository
 from radixspec.differential.formats.files import digest_of
 from radixspec.differential.formats.known import FORMAT, KnownFile, load_known, read_known
+from radixspec.differential.formats.names import read_names
 from radixspec.differential.runner.messages import Crate, Setup
 from radixspec.differential.runner.sources import Source, locate
 from radixspec.differential.runner.target import Runner, Target, started
@@ -47,7 +48,9 @@ def acceptance_of(options: Options, source: Source) -> Acceptance:
             f"{min(paths)} accepts the {entry.kind} finding `{entry.id}`, and only spec findings can be accepted. "
             "Remove the entry, and fix the change."
         )
-    return Acceptance(file, options.accept_again, min(paths, default=Path()).parent)
+    return Acceptance(
+        file, options.accept_again, min(paths, default=Path()).parent, bool(kept(source, repository.RULES))
+    )
 
 
 def _known(options: Options, source: Source) -> KnownFile:
@@ -64,13 +67,16 @@ def _known(options: Options, source: Source) -> KnownFile:
 def start(
     options: Options, source: Source, traced: tuple[str, ...] = (), is_base: bool = False
 ) -> AbstractContextManager[Target]:
-    folder, override = (str(path) if path else None for path in (source.folder, kept(source, repository.OVERRIDE)))
+    paths = source.folder, kept(source, repository.OVERRIDE), kept(source, repository.RULES)
+    folder, override, rules = (str(path) if path else None for path in paths)
+    names = read_names(path) if (path := kept(source, repository.NAMES)) else {}
     crate = None if is_base else _crate(options)
     scope = options.cores, options.device, options.tiers, options.jobs
     known = _known(options, source)
     setup = Setup(
-        folder, *scope, known, str(source.python), override, crate, traced, source.commit, drivers=options.drivers
-    )
+        folder, *scope, known, str(source.python), override, crate, traced, source.commit,
+        drivers=options.drivers, names=names, rules=rules, tells_all_points=bool(options.base),
+    )  # fmt: skip
     return started(setup)
 
 
@@ -100,6 +106,8 @@ def describe_run(report: Report, target: Runner, base: Runner | None = None) -> 
         raise CannotCheck(f"in the base: {error}") from None
     if setup.override:
         report.notes.append(f"{setup.override} changes how SGLang is driven")
+    if setup.rules:
+        report.notes.append(f"{setup.rules} replaces rules of the spec")
     if "spec" not in about.kinds and report.command != "diff":
         report.notes.append("this SGLang is older than the spec, so it is judged by contracts, parity and proofs alone")
 

@@ -41,6 +41,7 @@ _ENOUGH_CASES = 8
 class Seen(NamedTuple):
     outcome: Outcome
     differences: list[Failure]
+    lags: list[Failure]
 
 
 @dataclass
@@ -56,9 +57,8 @@ class Recorder(Acceptance):
         return True
 
     def review(self, case: Case, outcome: Outcome, fresh: bool) -> bool:
-        differences = spec_failures(outcome)
-        self.cases[case] = Seen(outcome, differences)
-        outcome.failures = [failure for failure in outcome.failures if failure not in differences]
+        seen = self.cases[case] = Seen(outcome, spec_failures(outcome), self.lags(outcome))
+        outcome.failures = [failure for failure in outcome.failures if failure not in (*seen.differences, *seen.lags)]
         return False
 
     def entry_for(self, obligation: str, found: Counterexample) -> KnownRefutation | None:
@@ -72,7 +72,8 @@ def accept(options: AcceptOptions, report: Report) -> None:
     options, head = replace(options, strike=options.mended), head_of(options)
     if head.repository is None:
         raise CannotCheck("a wheel or a release has no repository to keep the entry in. Give --sglang a checkout.")
-    path, earlier, recorder = head.repository / repository.ACCEPTED, acceptance_of(options, head), Recorder()
+    path, earlier = head.repository / repository.ACCEPTED, acceptance_of(options, head)
+    recorder = Recorder(has_own_rules=earlier.has_own_rules)
     saved = saved_cases(options, head, report)
     with gate_run(options, report, head, recorder, saved) as campaign:
         require_enough(report)
@@ -101,6 +102,8 @@ def accept(options: AcceptOptions, report: Report) -> None:
             (path.parent / entry.case).unlink(missing_ok=True)
     report.notes += [f"accepted {name}" for name in sorted(file.ids - earlier.file.ids)]
     report.notes += [f"dropped {name}, which no longer applies" for name in sorted(earlier.file.ids - file.ids)]
+    if lagging := sum(bool(seen.lags) for seen in recorder.cases.values()):
+        report.notes.append(f"Rust lags behind Python in {plural(lagging, 'case')}")
     report.notes.append(f"recorded {plural(len(file.snapshot), 'case')}; commit {path.parent} with the change")
 
 
@@ -187,6 +190,7 @@ class Snapshot:
         accepted = (before.accepted if before and others else {}) | self.accepted[case]
         if not accepted:
             return None
+        accepted |= dict.fromkeys((lag.signature for lag in seen.lags), next(iter(accepted.values())))
         outcomes = [seen.outcome]
         if len(seen.outcome.behaviour) > 1 and not ran_whole(case, seen.outcome):
             # One core's crash ends the case for both, and the other goes further when it runs alone.

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from radixspec.campaigns import changes
 from radixspec.campaigns.acceptance import Acceptance
+from radixspec.campaigns.aiming import Aim
 from radixspec.campaigns.baseline import Baseline
 from radixspec.campaigns.campaign import Campaign, campaign_on
 from radixspec.campaigns.cases import saved_cases
@@ -13,6 +14,7 @@ from radixspec.campaigns.targets import acceptance_of, base_of, head_of, identif
 from radixspec.differential.formats.case import Case, load_case
 from radixspec.differential.formats.files import digest_of
 from radixspec.differential.generate.gate import distilled_cases, generated_cases, in_scope
+from radixspec.differential.generate.novelty import cases_for
 from radixspec.differential.runner.sources import Source
 from radixspec.options import Options
 from radixspec.reports.report import Report
@@ -33,10 +35,10 @@ def gate_run(
     """Yields once the gate has run, while its target is still up."""
     report.seed = options.seed
     base = base_of(options, head) if options.base else None
-    changed = changes.changed_statements(base, head) if base else {}
+    change = changes.change_between(base, head) if base else changes.Change()
     is_first = options.shard.number == 1  # what is not a generated case falls to the first shard
     with ExitStack() as running:
-        target = running.enter_context(start(options, head, traced=tuple(changed)))
+        target = running.enter_context(start(options, head, traced=tuple(change.statements)))
         baseline = None
         if base:
             baseline = Baseline(running.enter_context(start(options, base, is_base=True)), acceptance_of(options, base))
@@ -50,7 +52,8 @@ def gate_run(
         fixed, fresh = _generated(options, acceptance)
         proofs = proofs_for(options, thorough=False) if options.device == "cpu" and is_first else None
 
-        campaign = running.enter_context(campaign_on(target, report, options, acceptance, baseline))
+        campaign = running.enter_context(campaign_on(target, report, options, acceptance, baseline, change))
+        aim = Aim(campaign, change)
         if options.is_shard:
             report.run |= {"seeds": str(options.seed), "saved cases": digest_of(saved)}
             identify_run(report, target, {"head": head} | ({"base": base} if base else {}))
@@ -69,10 +72,17 @@ def gate_run(
         campaign.run(fresh_runs, "fresh")
         campaign.run(fixed_runs, "gate")
         campaign.run([case for case in saved if case not in short] if is_first else [], "saved")
+        report.new_choices = target.about.new_choices
+        novel = list(cases_for(report.new_choices, options.seed, options.tiers, options.drivers))
+        campaign.run(novel[options.shard.share], "gate")
+        if not report.failures:
+            aim.run()
+        report.notes += acceptance.notes()
         if not campaign.is_over:
             campaign.report_what_base_mended()
             _note_what_is_left(campaign, entries)
-            report.unexecuted_lines = changes.unexecuted(changed, campaign.points) if base else None
+            report.unexecuted_lines = changes.unexecuted(change.statements, campaign.points) if base else None
+            report.unwatched_files = change.unwatched
         yield campaign
 
 

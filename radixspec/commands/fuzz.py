@@ -20,6 +20,7 @@ from radixspec.differential.errors import CannotCheck
 from radixspec.differential.formats.case import Case, load_case, weight_of
 from radixspec.differential.formats.files import digest_of, read_versioned, write_whole
 from radixspec.differential.generate.gate import SEEDS_PER_RUN, driver_of, generated, in_scope
+from radixspec.differential.generate.novelty import with_choice
 from radixspec.differential.generate.shapes import SHAPES, extreme
 from radixspec.differential.generate.variation import vary
 from radixspec.differential.runner.messages import Run
@@ -34,6 +35,7 @@ LOCK_FILE = ".campaign.state.lock"
 FORMAT: Literal[2] = 2
 SAVE_SECONDS = 2
 VARIED_SHARE = 0.35
+NEW_CHOICE_SHARE = 0.2
 # Some checks need the state before and after one operation. Most cases go without them, which is much quicker.
 SPACINGS = (1, 16, 16)
 EXTREME_EVERY = 600
@@ -75,7 +77,7 @@ class Fuzzer:
         own = (state for state in unfinished if state.scope == scope and given in (None, state.seed))
         seed = random.randrange(1, 1 << 31) if given is None else given
         self.state = state = next(own, None) or State(FORMAT, scope, seed, seed_was_given=given is not None)
-        self.report.seed = state.seed
+        self.report.seed, self.report.new_choices = state.seed, campaign.target.about.new_choices
         self.report.run["seeds"] = str(state.seed) if state.seed_was_given else "random"
         self.report.add(state.work)
         self.report.errors += state.errors
@@ -96,6 +98,7 @@ class Fuzzer:
 
     def _tasks(self) -> Iterator[Run]:
         state, tiers, shard = self.state, self.options.tiers, self.options.shard
+        choices = [(flag, value) for flag, values in self.report.new_choices.items() for value in values]
         for number in itertools.count(state.done):
             shared_number = number * shard.of + shard.number - 1
             rng = random.Random(f"fuzz {state.seed * SEEDS_PER_RUN + shared_number}")
@@ -110,7 +113,10 @@ class Fuzzer:
                 parent = parents[int(len(parents) * rng.random() ** 0.5)]
                 yield self.campaign.task(vary(rng, parent, tiers), rng.choice(SPACINGS))
             else:
-                yield self.campaign.task(generated(shared_number, state.seed, tiers, driver), rng.choice(SPACINGS))
+                case = generated(shared_number, state.seed, tiers, driver)
+                if choices and rng.random() < NEW_CHOICE_SHARE:
+                    case = with_choice(case, *rng.choice(choices)) or case
+                yield self.campaign.task(case, rng.choice(SPACINGS))
 
     def run(self) -> None:
         state, situations = self.state, set(self.report.situations)

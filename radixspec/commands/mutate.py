@@ -88,9 +88,9 @@ def mutate(options: MutateOptions, report: Report) -> None:
     report.seed, head = options.seed, head_of(options)
     if "python" not in options.cores:
         raise CannotCheck("mutants are planted in Python code, and need the Python core. Add it to --cores.")
-    changed = changes.changed_statements(base_of(options, head), head) if options.base else None
+    changed = changes.change_between(base_of(options, head), head).statements if options.base else None
     if changed == {}:
-        raise CannotCheck("the change touches no statement of the cache code, so there is nothing to mutate.")
+        raise CannotCheck("the change touches no statement of a function, so there is nothing to mutate.")
     files = tuple(changed or (*CACHE_FILES, *(SCHEDULER_FILES if "served" in options.drivers else ())))
     with (
         start(options, head, traced=files) as target,

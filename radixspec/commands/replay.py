@@ -35,6 +35,7 @@ def explain(campaign: Campaign, case: Case, path: Path, html: Path | None = None
         return
     for failure in [main, *(each for each in outcome.failures if each.known and each is not main)]:
         shown, remark = Shown(case, failure, outcome.frames), campaign.reason_for(failure.known)
+        shown = campaign.findings.pointed(shown, outcome)
         sometimes = not failure.known and len(failing) < len(outcomes)
         if sometimes:
             remark = f"It does not always repeat: {len(failing)} of {len(outcomes)} runs showed it."

@@ -21,6 +21,7 @@ class Step(NamedTuple):
     remark: str
     trees: dict[str, dict[str, list[DrawnNode]]]  # by side, then by parent
     differing: set[str]
+    is_before: bool  # the step left nothing to draw, so the trees are those that it began with
 
 
 def write_page(shown: Shown, finding: Finding, version: str, path: Path, known: str = "") -> None:
@@ -28,6 +29,7 @@ def write_page(shown: Shown, finding: Finding, version: str, path: Path, known: 
 
     config = shown.case.config
     steps = [_step(shown, index, op) for index, op in shown.steps[-MOST_STEPS_DRAWN:]]
+    firsts = [step.number for step in steps if step.differing] + list(filter(None, [finding.first_wrong_op]))
     pages = Environment(loader=PackageLoader("radixspec"), autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     html = pages.get_template("finding.html.jinja").render(
         violation=finding,
@@ -36,7 +38,7 @@ def write_page(shown: Shown, finding: Finding, version: str, path: Path, known: 
         pools=[pool for pool, used in zip(_POOLS, (True, config.window, config.mamba), strict=True) if used],
         has_host=bool(config.write_policy),
         steps=steps,
-        first_difference=next((step.number for step in steps if step.differing), None),
+        first_difference=min(firsts, default=None),
         replay=finding.rerun,
     )
     write_whole(path, html)
@@ -45,6 +47,8 @@ def write_page(shown: Shown, finding: Finding, version: str, path: Path, known: 
 def _step(shown: Shown, index: int, op: Op) -> Step:
     frame = shown.frames[index] if index < len(shown.frames) else None
     trees = frame.trees if frame else {}
+    if is_before := index == shown.failure.step and not any(trees.values()) and 0 < index <= len(shown.frames):
+        trees = shown.frames[index - 1].trees
     accounts: dict[str, list[object]] = defaultdict(list)
     children: dict[str, dict[str, list[DrawnNode]]] = {side: defaultdict(list) for side in trees}
     for side, nodes in trees.items():
@@ -53,5 +57,10 @@ def _step(shown: Shown, index: int, op: Op) -> Step:
             children[side][node.parent if node.parent in accounts else ""].append(node)
     differing = {name for name, each in accounts.items() if each != each[:1] * len(trees)}
     return Step(
-        index + 1, tell_operation(op, bool(shown.case.launch)), frame.remark if frame else "", children, differing
+        index + 1,
+        tell_operation(op, bool(shown.case.launch)),
+        frame.remark if frame else "",
+        children,
+        differing,
+        is_before,
     )

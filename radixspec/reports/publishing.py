@@ -8,11 +8,15 @@ from xml.etree import ElementTree
 import msgspec
 
 from radixspec.differential.formats.files import write_whole
+from radixspec.differential.runner.trees import git
 from radixspec.invariants.situations import SITUATIONS
 
 from . import text
 from .report import Report
 from .story import printable
+
+_IN_A_MESSAGE = {ord(it): f"%{ord(it):02X}" for it in "%\r\n"}
+_IN_A_PROPERTY = _IN_A_MESSAGE | {ord(it): f"%{ord(it):02X}" for it in ":,"}
 
 
 def as_json(report: Report) -> str:
@@ -57,6 +61,20 @@ def write_junit(report: Report, path: Path) -> None:
     root = ElementTree.Element("testsuites")
     root.append(suite)
     write_whole(path, ElementTree.tostring(root, encoding="unicode") + "\n")
+
+
+def annotations(report: Report) -> list[str]:
+    """GitHub's workflow commands, which put each finding beside its line in the pull request."""
+    lines = []
+    for finding in report.new:
+        fields = {"title": f"{finding.kind} / {finding.check}"}
+        if finding.cause:
+            package = Path(report.trees["head"].folder)
+            file = git(package.parent, "rev-parse", "--show-prefix") + f"{package.name}/{finding.cause.file}"
+            fields |= {"file": file, "line": str(finding.cause.line)}
+        properties = ",".join(f"{name}={value.translate(_IN_A_PROPERTY)}" for name, value in fields.items())
+        lines.append(f"::error {properties}::{finding.story.translate(_IN_A_MESSAGE)}")
+    return lines
 
 
 def _printable_lines(lines: str) -> str:

@@ -1,9 +1,10 @@
 """A command's result as data, with the names that the JSON has. It is worded elsewhere."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 from msgspec import Struct
 
+from radixspec.differential.runner.messages import Place
 from radixspec.differential.runner.trees import Tree
 from radixspec.invariants.violation import Kind
 from radixspec.options import WHOLE, Shard
@@ -30,6 +31,8 @@ class Finding(Struct, kw_only=True, eq=False):
     rerun: str = ""  # the command that runs it again
     ops: int = 0
     core: str = ""
+    cause: Place | None = None  # the likeliest
+    first_wrong_op: int | None = None  # counted from 1
     cases: int = 1  # how many showed it
     generated: bool = True  # False: only a saved case did
     repeats: Literal["always", "sometimes", "unknown"] = "always"
@@ -68,6 +71,8 @@ class Report(Work, kw_only=True):
     passed_over: dict[str, int] = {}  # saved files that were not run, by the reason
     unexercised: dict[str, list[str]] = {}
     unexecuted_lines: dict[str, list[int]] | None = None  # changed lines, by file
+    unwatched_files: list[str] = []  # changed, and not Python
+    new_choices: dict[str, list[str]] = {}  # by flag: the target's values that the spec does not know
     notes: list[str] = []
     errors: list[str] = []
     interrupted: bool = False
@@ -83,7 +88,8 @@ class Report(Work, kw_only=True):
 
     @property
     def new(self) -> list[Finding]:
-        return [finding for finding in self.findings if not finding.known]
+        """Contracts come first."""
+        return sorted((it for it in self.findings if not it.known), key=lambda it: get_args(Kind).index(it.kind))
 
     @property
     def failures(self) -> int:

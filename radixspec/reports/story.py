@@ -13,6 +13,7 @@ from radixspec.differential.formats import operations as ops
 from radixspec.differential.formats.case import Case
 from radixspec.differential.formats.config import Config
 from radixspec.differential.formats.launch import Launch, Model
+from radixspec.differential.runner.messages import Place
 from radixspec.invariants.observation import show_namespace, show_tokens
 from radixspec.invariants.violation import LABELS
 
@@ -32,6 +33,8 @@ class Shown(NamedTuple):
     failure: Failure
     frames: Sequence[Frame] = ()
     has_steps: bool = True  # False: it was seen in another case
+    first_wrong: int | None = None  # the step at which things first went wrong
+    place: Place | None = None
 
     @property
     def steps(self) -> list[tuple[int, ops.Op]]:
@@ -43,7 +46,8 @@ def finding_of(shown: Shown, path: Path, version: str, rerun: str, remark: str =
     summary, details = clipped(violation.summary), tuple(map(clipped, violation.details))
     cores = f"{failure.core} cores" if " and " in failure.core else f"{failure.core} core"
     scope = f"{INDENT}{cores}, sglang {version}; {tell_setting(shown.case)}"
-    ending = (INDENT + line for line in (*details, clipped(remark), rerun) if line)
+    place = shown.place and f"likeliest cause: {shown.place.file}:{shown.place.line}, in {shown.place.function}"
+    ending = (INDENT + line for line in (*details, place, clipped(remark), rerun) if line)
     return Finding(
         kind=violation.kind,
         check=violation.check,
@@ -59,6 +63,8 @@ def finding_of(shown: Shown, path: Path, version: str, rerun: str, remark: str =
         rerun=rerun,
         ops=len(shown.case.ops),
         core=failure.core,
+        cause=shown.place,
+        first_wrong_op=None if shown.first_wrong is None else shown.first_wrong + 1,
     )
 
 
@@ -74,7 +80,7 @@ def _steps(shown: Shown) -> list[str]:
     width = min(max((len(text) for _, text in told), default=0), 52)
     for index, text in told:
         remark = clipped(shown.frames[index].remark, LONGEST_OPERATION) if index < len(shown.frames) else ""
-        marker = "<- here" if index == shown.failure.step else ""
+        marker = "<- here" if index == shown.failure.step else "<- first goes wrong" * (index == shown.first_wrong)
         lines.append(f"{index + 1:3}  {text:{width}}  {'  '.join(filter(None, [remark, marker]))}".rstrip())
     return [*lines, ""] if told else []
 

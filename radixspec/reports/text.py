@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from .report import Report
-from .story import INDENT, plural, printable
+from .story import INDENT, clipped, plural, printable
 from .work import ALL
 
 _WIDTH = 120
@@ -61,10 +61,16 @@ def _left_out(report: Report) -> Iterator[str]:
         missed.append(f"the Rust core, whose binary is unchanged, in {plural(report.without_rust, 'generated case')}")
     if report.accepted_by_pattern:
         missed.append(f"the spec, past an accepted difference in {plural(report.accepted_by_pattern, 'fresh case')}")
-    if lines := report.unexecuted_lines:
-        files = ", ".join(lines) if len(lines) <= _MOST_FILES_NAMED else f"{len(lines)} files"
-        missed.append(f"{plural(sum(map(len, lines.values())), 'changed statement')} in {files}")
-    return (f"not checked: {each}" for each in missed)
+    for flag, values in report.new_choices.items():
+        missed.append(f"the spec under --{flag.replace('_', '-')} {', '.join(values)}, which it does not know")
+    lines, files = report.unexecuted_lines or {}, report.unwatched_files
+    missed += [f"changed lines {_ranges(lines[file])} of {file}" for file in list(lines)[:_MOST_FILES_NAMED]]
+    if len(lines) > _MOST_FILES_NAMED:
+        missed.append(f"changed lines of {plural(len(lines) - _MOST_FILES_NAMED, 'more file')} (--verbose lists them)")
+    if files:
+        more = f" and {len(files) - _MOST_FILES_NAMED:,} more" * (len(files) > _MOST_FILES_NAMED)
+        missed.append(f"the changes in {', '.join(files[:_MOST_FILES_NAMED])}{more}")
+    return (clipped(f"not checked: {each}", 2 * _WIDTH) for each in missed)
 
 
 def stale_notes(report: Report) -> list[str]:
@@ -90,8 +96,9 @@ def unexecuted_section(report: Report) -> list[str]:
     if report.unexecuted_lines is None:
         return []
     files = [f"  {file}: {_ranges(lines)}" for file, lines in report.unexecuted_lines.items()]
+    files += [f"  {file}" for file in report.unwatched_files]
     if not files:
-        return ["every changed statement of the cache code was executed"]
+        return ["every changed statement was executed"]
     return ["\n".join(["changed, and executed by no case:", *files])]
 
 

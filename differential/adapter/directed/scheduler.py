@@ -20,6 +20,7 @@ from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 from radixspec.differential.adapter import release
+from radixspec.differential.adapter.model_config import Described, DescribedText
 from radixspec.differential.adapter.record.log import CallLog
 from radixspec.differential.adapter.record.snapshot import free_tokens, states_within_reach
 from radixspec.differential.adapter.record.waiting import Waiting
@@ -62,12 +63,13 @@ class Scheduler:
         self.chunked: Req = None
         self.refused: dict[str, int | None] = {}  # by request: the chunk size at its latest refusal
         self.lookups, self.theirs = Waiting(stack, log), _Unstarted(stack)
-        self.model_config = SimpleNamespace(
+        self.model_config = Described(
             vocab_size=VOCABULARY,
             token_id_vocab_size=VOCABULARY,
             is_encoder_decoder=False,
-            hf_text_config=SimpleNamespace(mamba_chunk_size=stack.config.state_chunk),
+            hf_text_config=DescribedText(mamba_chunk_size=stack.config.state_chunk),
         )
+        self.theirs.model_config = self.model_config
         self.retirer = RequestRetirer(
             tree_cache=self.cache,
             beam_coordinator=SimpleNamespace(retire_group=_ignore),

@@ -149,19 +149,20 @@ class OnCpu:
 
 def unified_allocation_kernels() -> AbstractContextManager[object]:
     """The unified pool launches these Triton kernels on any device. SGLang has CPU twins for its other pools."""
+    from sglang.srt.mem_cache.kv.alloc import chain  # older releases lack it
 
     def decode(ends: Tensor, last_slots: Tensor, free_pages: Tensor, out: Tensor, page: int) -> None:
         paged.alloc_decode_naive(ends, last_slots, free_pages, out, page, int(((ends - 1) % page == 0).sum()))
 
     extend = OnCpu(lambda *arguments: paged.alloc_extend_naive(*arguments, "cpu"))
-    return patch.multiple(
-        "sglang.srt.mem_cache.kv.alloc.chain", alloc_extend_kernel=extend, alloc_decode_kernel=OnCpu(decode)
-    )
+    return patch.multiple(chain, alloc_extend_kernel=extend, alloc_decode_kernel=OnCpu(decode))
 
 
 def linker_clock() -> AbstractContextManager[object]:
+    from sglang.srt.mem_cache.unified_cache import unified_cache_linker  # older releases lack it
+
     clock = SimpleNamespace(perf_counter=lambda: Clock.now)
-    return patch("sglang.srt.mem_cache.unified_cache.unified_cache_linker.time", clock)
+    return patch.object(unified_cache_linker, "time", clock)
 
 
 def set_state_chunk(server_args: Arguments, size: int) -> None:

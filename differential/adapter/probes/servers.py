@@ -18,6 +18,7 @@ from radixspec.differential.adapter import release
 from radixspec.differential.adapter.directed.build import require_core
 from radixspec.differential.adapter.directed.launch import configured
 from radixspec.differential.adapter.directed.pools import DeepSeekV4, Pools, static_pools
+from radixspec.differential.adapter.model_config import Described, DescribedText
 from radixspec.differential.adapter.theirs import Arguments, Cache
 from radixspec.differential.formats.config import Config
 from radixspec.models.launch.layouts import Layout
@@ -65,9 +66,9 @@ def pools_of(layout: Layout) -> Pools:
 
 
 def build_cache(server_args: Arguments, layout: Layout, config: Config, pools: Pools, core: str) -> Cache:
-    architecture = SimpleNamespace(architectures=["Tiny"])
+    architecture = DescribedText(architectures=["Tiny"])
     architecture.get_text_config = lambda: architecture
-    model = SimpleNamespace(
+    model = Described(
         _resolved_model_impl=ModelImpl.SGLANG,
         hf_config=architecture,
         linear_attn_registry_result=(SimpleNamespace(uses_mamba_radix_cache=bool(config.mamba)),),

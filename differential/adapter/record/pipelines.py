@@ -30,16 +30,16 @@ class Pipelines:
             self.controller.write = partial(self._stage_write, self.controller.write)
             self.pipeline.init_load_back = partial(self._load_staged, self.pipeline.init_load_back)
 
-    def _load_staged(self, load: Callable[[Params], Result], params: Params) -> Result:
+    def _load_staged(self, load: Callable[..., Result], params: Params, *args: Params, **kwargs: Params) -> Result:
         with self.log.span(on.LoadStaged()) as noted:
-            loaded = load(params)
+            loaded = load(params, *args, **kwargs)
             noted.deferred = loaded is None
             noted.is_kept = self.pipeline.has_staged(params.req.cache_request_handle)
         return loaded
 
-    def _retry(self, call: Callable[..., None], request: str, *args: object) -> None:
+    def _retry(self, call: Callable[..., None], request: str, *args: object, **kwargs: object) -> None:
         self.retried.add(request)
-        call(request, *args)
+        call(request, *args, **kwargs)
 
     def _stage_prefetch(self, put: Callable[[Operation], None], operation: Operation) -> None:
         start, slots = operation.storage_start, {FULL: len(operation.host_indices)}

@@ -4,25 +4,28 @@ import dataclasses
 import inspect
 from collections.abc import Callable, Sequence
 from functools import wraps
-from importlib import import_module
 
 from sglang.srt.mem_cache.cache_init_params import CacheInitParams
+from sglang.srt.mem_cache.unified_cache.unified_tree_core import UnifiedTreeCore
 
 from radixspec.differential.adapter.directed import build
 from radixspec.differential.adapter.theirs import Params, Result
 
-_CLASSES = {
-    "python": ("unified_cache.unified_tree_core", "UnifiedTreeCore"),
-    "rust": ("rust_tree_core.adapter", "RustUnifiedTreeCore"),
-}
 newly_called: set[str] = set()
+
+
+def _class_of(core: str) -> Result:
+    if core == "python":
+        return UnifiedTreeCore
+    from sglang.srt.mem_cache.rust_tree_core.adapter import RustUnifiedTreeCore  # it loads the binary
+
+    return RustUnifiedTreeCore
 
 
 def watch_core_methods(cores: Sequence[str]) -> list[str]:
     """The public methods. Each notes its first call, and then costs nothing."""
     names = set()
-    for module, class_name in (_CLASSES[core] for core in cores):
-        owner = getattr(import_module(f"sglang.srt.mem_cache.{module}"), class_name)
+    for owner in map(_class_of, cores):
         for name, method in list(vars(owner).items()):
             if inspect.isfunction(method) and not name.startswith("_"):
                 setattr(owner, name, _noting_once(owner, name, method))

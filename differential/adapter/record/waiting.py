@@ -51,10 +51,10 @@ class Waiting:
         with self.log.span(prefetch):
             return call(*args, **kwargs)
 
-    def _progress(self, call: Callable[..., bool], *args: Params) -> bool:
+    def _progress(self, call: Callable[..., bool], *args: Params, **kwargs: Params) -> bool:
         handle, fetching = args[0], self.cache.ongoing_prefetch
         with self.log.span(on.PrefetchProgress(_name_of(handle))) as progress:
             progress.was_fetching = handle in fetching
-            progress.done = call(*args)
+            progress.done = call(*args, **kwargs)
             progress.is_fetching = handle in fetching
         return progress.done

@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, TypeVar
 
 from sglang.srt.managers import io_struct
 from sglang.srt.managers.cache_controller import HiCacheController
+from sglang.srt.mem_cache import utils
 from sglang.srt.utils import poll_timer
 
 from radixspec.differential.adapter.hardware.standins import Clock, Replacement
 from radixspec.differential.adapter.theirs import Adder, Cache, Message, Params, Receipt, RequestKv, Result, Server
+from radixspec.differential.errors import NotOffered
 from radixspec.differential.formats.config import Config
 from radixspec.differential.formats.launch import Launch
 from radixspec.models.state import FULL, HOST, SWA
@@ -31,6 +33,8 @@ class Release:
 
     def require(self, config: Config) -> None:
         """Raises NotOffered for a feature that it lacks."""
+        if config.policy not in getattr(utils, "_EVICTION_POLICY_FACTORIES", [config.policy]):
+            raise NotOffered(f"the {config.policy} policy")
 
     def building(self, config: Config, core: str, params: Params) -> AbstractContextManager[None]:
         """The cache and its host tier are built within this."""

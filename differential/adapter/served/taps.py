@@ -13,6 +13,7 @@ from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.managers.scheduler_components.prefill_admission import PrefillAdder
 
 from radixspec.differential.adapter import release
+from radixspec.differential.adapter.binding import renames
 from radixspec.differential.adapter.hardware import accesses, streams
 from radixspec.differential.adapter.rank import Rank
 from radixspec.differential.adapter.record import snapshot
@@ -43,7 +44,9 @@ def installed() -> Iterator[None]:
     with ExitStack() as undo:
         for owner, methods in _OF_CLASSES.items():
             for method, tap in methods.items():
-                undo.enter_context(patch.object(owner, method, tapped(getattr(owner, method), tap)))
+                undo.enter_context(
+                    patch.object(owner, renames.current(owner, method), tapped(getattr(owner, method), tap))
+                )
         yield
 
 
@@ -124,21 +127,21 @@ class Taps:
         self.look("batch")
         return result
 
-    def result(self, call: Call, batch: Batch, *args: Params) -> None:
+    def result(self, call: Call, batch: Batch, *args: Params, **kwargs: Params) -> None:
         if not self.scheduling.overlaps:
             streams.current_stream().record_event().synchronize()  # reading a GPU tensor waits for its stream
         with self.log.span(traffic.Processing([request.rid for request in batch.reqs])):
-            call(batch, *args)
+            call(batch, *args, **kwargs)
         with streams.StreamContext(streams.Stream(eager=True)):
             accesses.launch("the scheduler", [accesses.Touch(self.clients, "output", [self.results_read], False)])
         self.results_read += 1
         self.look("finish")
 
-    def poll(self, call: Call) -> None:
+    def poll(self, call: Call, *args: Params, **kwargs: Params) -> None:
         assert self.rank.transfers is not None
         self.look("abort")
         with self.log.span(on.Poll()) as poll:
-            poll.acks_missed = self.rank.transfers.poll(call)
+            poll.acks_missed = self.rank.transfers.poll(partial(call, *args, **kwargs))
         self.look("poll")
 
     def admission(self, call: Call, adder: Adder, request: Req, *args: Params, **kwargs: Params) -> Result:
@@ -157,55 +160,58 @@ class Taps:
             self.turns[session] = request.rid
         return verdict
 
-    def staging(self, call: Call, request: Req) -> Result:
-        if not (is_ready := call(request)):
+    def staging(self, call: Call, request: Req, *args: Params, **kwargs: Params) -> Result:
+        if not (is_ready := call(request, *args, **kwargs)):
             self.log.note(on.Admission(request.rid, hit=request.prefix_len, fetches_again=True))
         return is_ready
 
-    def next_chunk(self, call: Call, adder: Adder, request: Req, *args: Params) -> Result:
+    def next_chunk(self, call: Call, adder: Adder, request: Req, *args: Params, **kwargs: Params) -> Result:
         share = adder.rem_chunk_tokens if self.scheduling.mixes else None
         self.log.note(on.NextChunk(request.rid, release.room_for_a_chunk(adder), share))
-        return call(adder, request, *args)
+        return call(adder, request, *args, **kwargs)
 
-    def decode_room(self, call: Call, batch: Batch, selected_indices: list[int] | None = None) -> bool:
+    def decode_room(
+        self, call: Call, batch: Batch, selected_indices: list[int] | None = None, *args: Params, **kwargs: Params
+    ) -> bool:
         chosen = batch.reqs if selected_indices is None else [batch.reqs[index] for index in selected_indices]
         with self.log.span(on.DecodeRoom([request.rid for request in chosen])) as room:
-            room.fits = bool(call(batch, selected_indices))
+            room.fits = bool(call(batch, selected_indices, *args, **kwargs))
             room.free = snapshot.free_tokens(self.rank.stack)
         return room.fits
 
-    def decode(self, call: Call, batch: Batch) -> None:
+    def decode(self, call: Call, batch: Batch, *args: Params, **kwargs: Params) -> Result:
         self.log.note(on.Decode([request.rid for request in batch.reqs], False))
-        call(batch)
+        return call(batch, *args, **kwargs)
 
-    def retracted(self, call: Call, request: Req) -> None:
+    def retracted(self, call: Call, request: Req, *args: Params, **kwargs: Params) -> None:
         self.clients.announce_all()
         own = self.clients.requests[request.rid]
         del own.text[len(own.turn.prompt) + len(own.received) :]  # a token that is still on its way is dropped
         self.log.note(on.Retract(request.rid, len(own.text)))
-        call(request)
+        call(request, *args, **kwargs)
 
-    def checkpoint(self, call: Call, request: Req, **kwargs: Params) -> None:
+    def checkpoint(self, call: Call, request: Req, *args: Params, **kwargs: Params) -> Result:
         own, is_finished = self.clients.requests[request.rid], request.finished()
         strips = self.scheduling.strips_thinking and own.op.reasoning
         end = len(own.turn.prompt) + (0 if strips else len(own.received))
         has_overrun = is_finished and (strips or own.ending != "abort") and end < len(own.text) - 1
         with self.log.span(on.Checkpoint(request.rid, is_finished, end if has_overrun else None)) as checkpoint:
-            call(request, **kwargs)
+            result = call(request, *args, **kwargs)
             checkpoint.states_left = snapshot.states_within_reach(self.rank.stack)
         if is_finished and own.ending != "abort" and own.op.session and self.rank.config.sessions:
             keys = (insert.key for insert in checkpoint.within(events.Insert))
             self.log.note(events.MemberFinished(request.rid, max(keys, key=lambda key: len(key.units), default=ROOT)))
+        return result
 
-    def claim(self, call: Call, request: Req) -> bool:
+    def claim(self, call: Call, request: Req, *args: Params, **kwargs: Params) -> bool:
         session = next((session for session, name in self.turns.items() if name == request.rid), None)
         self.turns.pop(session or "", None)
         self.log.note(traffic.Releasing(request.rid))
-        if is_kept := bool(call(request)):
+        if is_kept := bool(call(request, *args, **kwargs)):
             self.log.note(traffic.Parked(request.rid, f"session {session}"))
         return is_kept
 
-    def close(self, call: Call, session: str) -> Result:
+    def close(self, call: Call, session: str, *args: Params, **kwargs: Params) -> Result:
         self.clients.announce_all()
         self.log.note(events.CloseSession(session))
-        return call(session)
+        return call(session, *args, **kwargs)

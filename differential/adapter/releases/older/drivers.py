@@ -56,19 +56,19 @@ class OlderRecorder(recorder.Recorder):
     """No spec follows these calls, so receipts need no numbers."""
 
     queries = recorder.QUERIES | {"swa_evictable_size", "swa_protected_size"}
-    match_fields = (*recorder.MATCH_FIELDS_IN_SPEC, "device_indices")
 
-    def on_unknown_call(self, method: str) -> None:
-        pass
+    def unknown_call(self, method: str, call: Callable[[], Result]) -> Result:
+        self.inside = True
+        try:
+            return call()
+        finally:
+            self.inside = False
 
-    def on_inc_lock_ref(self, result: Result, node: int, skip: Params = (), tier: str = DEVICE) -> None:
+    def on_inc_lock_ref(self, result: Result, node: int, skip: Params = (), *, tier: str = DEVICE) -> None:
         self.note(on.Lock(self.name(node), tier, 0, result=on.Locked()))
 
     def _unlock(self, node: int, receipt: Receipt, tier: str, components: Iterable[str]) -> on.Unlock:
         return self.note(on.Unlock(self.name(node), tier, None, tuple(components), result=on.Released()))
-
-    def on_dec_swa_lock_only(self, result: Result, node: int, receipt: Receipt, *_: Params) -> None:
-        super().on_dec_swa_lock_only(result, node, receipt)
 
     def on_evict_excess_path_states(
         self, _: None, tail: int, device: Params, host: Params, actions: Params = ()
@@ -130,9 +130,9 @@ class OlderScheduler(scheduler.Scheduler):
 
 
 class OlderRank(rank.Rank):
-    def _evict_for_alloc(self, call: Callable[..., Result], demand: Params, **options: Params) -> Result:
+    def _evict_for_alloc(self, call: Callable[..., Result], demand: Params, *args: Params, **options: Params) -> Result:
         """These releases pass the shortfall, and not what is needed in all."""
-        return self._evict(lambda shortfall: call(shortfall, **options), demand)
+        return self._evict(call, demand, *args, **options)
 
 
 class OlderTransfers(transfers.Transfers):

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from sglang.srt.distributed import parallel_state
 from sglang.srt.environ import envs
 from sglang.srt.managers import cache_controller
-from sglang.srt.mem_cache import kv_cache_builder, memory_pool, unified_radix_cache, utils
+from sglang.srt.mem_cache import kv_cache_builder, memory_pool, unified_radix_cache
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 from sglang.srt.mem_cache.cache_init_params import CacheInitParams
 from sglang.srt.mem_cache.hybrid_cache import hybrid_cache_controller
@@ -63,8 +63,7 @@ class OlderRelease(Release):
             raise NotOffered("the unified pool or the linker in their present form")
         if config.policy in ("slru", "tlru") and "eviction_policy_config" not in parameters_of(CacheInitParams):
             raise NotOffered(f"the {config.policy} threshold")
-        if config.policy not in utils._EVICTION_POLICY_FACTORIES:
-            raise NotOffered(f"the {config.policy} policy")
+        super().require(config)
 
     @contextmanager
     def building(self, config: Config, core: str, params: Params) -> Iterator[None]:
