@@ -119,6 +119,9 @@ def test_fault_in_the_copy_path_is_caught(bench, start, name, tmp_path):
         report = type(bench)(faulty, tmp_path).run(make_case(config, *round_trip((1, 2, 3, 4), 64)))
 
     (finding,) = report.new
-    assert finding.check == "content"
-    assert all(part in finding.details[0] for part in ("position", " of [", "layer", "Full slot", "holds"))
+    if finding.check == "race":  # on the CPU, a missing wait is told by the order of the streams
+        assert name.startswith("no_wait")
+    else:
+        assert finding.check == "content"
+        assert all(part in finding.details[0] for part in ("position", " of [", "layer", "Full slot", "holds"))
     assert (tmp_path / finding.case).is_file()

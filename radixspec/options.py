@@ -105,7 +105,13 @@ class AcceptOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ProveOptions(Options):
+    drivers: tuple[str, ...] = DRIVERS[:1]
+
+
+@dataclass(frozen=True, kw_only=True)
 class ExploreOptions(Options):
+    drivers: tuple[str, ...] = DRIVERS[:1]
     depth: int = 4
 
 
@@ -124,6 +130,7 @@ class MergeOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class CapacityOptions(Options):
+    drivers: tuple[str, ...] = DRIVERS[:1]
     max_total_tokens: int
     chunked_prefill_size: int
     max_mamba_cache_size: int

@@ -141,7 +141,7 @@ def _parser() -> Parser:
     add("--seed", dest="given_seed", **_option("N", _number(int, 0), "default: a random one, which the report gives"))
     add = command("replay", "run one case and explain it", f"case {_TARGET}", options.CaseOptions)
     add("--html", **_option("FILE", _path, "also write the finding's page"))
-    command("prove", "settle the proof obligations alone, in full", _SEARCH)
+    command("prove", "settle the proof obligations alone, in full", _SEARCH, options.ProveOptions)
     about = "whether Mamba checkpoints survive a pool sizing, on the device tier"
     _add_sizing(command("capacity", about, _SUBJECT, options.CapacityOptions))
 

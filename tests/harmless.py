@@ -31,8 +31,9 @@ def rename(copy, old, new, folders=("",)):
 
 def core_methods_get_optional_arguments(copy):
     for file in (CORE, RUST_ADAPTER):
-        rewrite(copy, file, r"(def dec_lock_ref\(.*?)skip_swa", r"\1*, reason: str = '', skip_swa")
+        rewrite(copy, file, r"(def dec_lock_ref\(.*?)skip_swa", r"\1reason: str = '', skip_swa")
         rewrite(copy, file, r"(def evict_device_start\(.*?int),?\s*\)", r"\1, urgent: bool = False)")
+    edit_in(copy, Edit(CACHE, "dec_lock_ref", "params, skip_swa)", "params, 'unlock', skip_swa)"))
 
 
 def results_get_a_field_that_rust_leaves_unset(copy):

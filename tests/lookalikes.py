@@ -18,6 +18,7 @@ from scratch import Edit
 RUST_ADAPTER = "mem_cache/rust_tree_core/adapter.py"
 
 _TAKE_A_TURN = "if 'turn' not in vars(self):\n    self.turn = type(self).turn = getattr(self, 'turn', 0) + 1"
+_AND_BACK_UP = "checkpoint_kv_cache(req, self.tree_cache); self.tree_cache.flush_pending_backups()"
 NO_FULL_VICTIM = [Edit(FULL, "_evict_device_next_node", "", "return None")]
 
 NO_HIT_IS_ADMITTED = [Edit(ADMISSION, "add_one_req", "", "if req.prefix_len:\n    return AddReqResult.NO_TOKEN")]
@@ -66,7 +67,8 @@ LOOKALIKES = {
     ],
     "torch-native-reads-windows-at-full-slots": [Edit(BATCH, "_evict_swa", "", "pre_len += 4")],
     "host-only-checkpoint-races-its-forward": [
-        Edit("managers/cache_controller.py", "start_writing", "self.write_fence_stream is not None", "False")
+        Edit("managers/cache_controller.py", "start_writing", "self.write_fence_stream is not None", "False"),
+        Edit(SCHEDULER, "stash_chunked_request", "checkpoint_kv_cache(req, self.tree_cache)", _AND_BACK_UP),
     ],
     "stripped-thinking-after-a-retraction": [
         Edit(CACHE, "checkpoint_into_tree", "", "assert not req.retracted_stain or req.finished()")

@@ -59,7 +59,7 @@ def test_accepted_change_passes_on_other_seeds_and_after_an_upgrade_that_changes
 @pytest.mark.parametrize("change", ["reversed", "lfu too", ""], ids=lambda name: name or "undone")
 def test_further_change_fails_and_so_does_its_replay(head, change):
     switch(head, change)
-    finding, *_ = new_findings(report_of("check", *A_SHARE, "--fail-fast", cwd=head, status=1))
+    finding, *_ = new_findings(report_of("check", *QUICK, "--fail-fast", cwd=head, status=1))
     assert finding["kind"] == "spec"
     assert radixspec(*shlex.split(finding["rerun"])[1:], cwd=head).returncode == 1
     if not change:

@@ -13,6 +13,8 @@ import psutil
 from faults import DOUBLE_FREE_AT_THE_FLOOR
 from scratch import QUICK, Edit, new_findings, report_of, scratch_sglang, wait_until, writable
 
+ONE_CORE = ("--cores", "python", "--tiers", "device", "--jobs", "1")
+
 
 def states_in(folder):
     return [json.loads(path.read_text()) for path in sorted(folder.glob("*.state"))]
@@ -100,11 +102,11 @@ def test_campaign_outlives_a_gateway(tmp_path):
 
 
 def test_explore_merges_states_and_finds_a_fault(tmp_path):
-    clean = report_of("explore", "--depth", 2, *QUICK, cwd=tmp_path, status=0)
+    clean = report_of("explore", "--depth", 2, *ONE_CORE, cwd=tmp_path, status=0)
     assert 0 < sum(clean["states"].values()) < clean["cases"]
 
     faulty = scratch_sglang(
         tmp_path, Edit("mem_cache/evict_policy.py", "LRUStrategy.get_priority", "", "return 1 / node.id")
     )
-    report = report_of("explore", "--depth", 3, "--sglang", faulty, *QUICK, "--fail-fast", cwd=tmp_path, status=1)
+    report = report_of("explore", "--depth", 3, "--sglang", faulty, *ONE_CORE, "--fail-fast", cwd=tmp_path, status=1)
     assert new_findings(report)[0]["ops"] <= 3

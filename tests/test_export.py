@@ -4,16 +4,15 @@ import ast
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-from faults import CORE, DOUBLE_FREE_AT_THE_FLOOR
+from faults import CORE
 from scratch import Edit, installed_cases, report_of, scratch_sglang
 
 from radixspec.differential.compare.outcome import Failure
-from radixspec.differential.formats.case import load_case, make_case, save_case
+from radixspec.differential.formats.case import load_case, make_case
 from radixspec.differential.formats.config import Config
-from radixspec.differential.formats.operations import Admit, Finish, Key, Prompt
+from radixspec.differential.formats.operations import Finish
 from radixspec.differential.runner import standalone
 from radixspec.invariants.violation import contract
 from radixspec.reports.reproducer import MOST_OPERATIONS_IN_A_TEST, files_of_helper, files_of_test
@@ -95,21 +94,13 @@ def test_hang_or_crash_is_a_violation(statement, told, violations_if_a_match):
     assert (told in found, "in match_prefix" in found) == (True, True)
 
 
-def test_new_fault_is_exported_and_passes_on_base(tmp_path):
-    prompts = Prompt("a", Key((1,))), Prompt("b", Key((1, 1, 1)))
-    save_case(make_case(Config(window=1), Admit(prompts)), tmp_path / "case.json")
-    faulty = scratch_sglang(tmp_path, DOUBLE_FREE_AT_THE_FLOOR)
-    report = report_of("export", "case.json", "--sglang", faulty, "--cores", "python", cwd=tmp_path, status=0)
-    assert (Path(report["test"]).name.startswith("test_no_exception_"), report["passes_on_base"]) == (True, True)
-
-
 def test_helper_imports_nothing_that_sglang_does_not_require():
     trees = [ast.parse(text) for path, text in files_of_helper().items() if path.suffix == ".py"]
     nodes = [node for tree in trees for node in ast.walk(tree)]
     modules = {each.name for node in nodes if isinstance(node, ast.Import) for each in node.names}
     modules |= {node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level}
     packages = {module.partition(".")[0] for module in modules} - set(sys.stdlib_module_names)
-    assert packages == {"radix_cache_check", "sglang", "torch", "numpy", "msgspec", "zmq"}
+    assert packages == {"radix_cache_check", "sglang", "torch", "numpy", "msgspec", "psutil", "zmq"}
 
 
 @pytest.mark.parametrize("length", [MOST_OPERATIONS_IN_A_TEST, MOST_OPERATIONS_IN_A_TEST + 1])

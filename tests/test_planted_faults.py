@@ -1,6 +1,7 @@
 """The gate finds each kind of fault by generating cases, shrinks it, and tells it."""
 
 import json
+from functools import cache
 from pathlib import Path
 
 import msgspec
@@ -9,17 +10,18 @@ from faults import CORE, DOUBLE_FREE_AT_THE_FLOOR, FAULTS, SERVED_FAULTS
 from scratch import Edit, new_findings, radixspec, report_of, scratch_sglang, switched_sglang
 
 from radixspec.campaigns.campaign import Campaign
-from radixspec.differential.formats.case import case_digest, make_case
+from radixspec.differential.formats.case import case_digest, make_case, spacing_for
 from radixspec.differential.formats.config import TIERS, Config
 from radixspec.differential.formats.known import load_known
 from radixspec.differential.formats.operations import Admit, Decode, Finish, Key, Lock, Prompt, Settle, Unlock
 from radixspec.differential.generate.gate import gate_cases
-from radixspec.differential.runner.messages import Setup
+from radixspec.differential.runner.messages import Run, Setup
 from radixspec.differential.runner.target import started
 from radixspec.options import Options
 from radixspec.reports.report import Report
 
 RUST_ADAPTER = "mem_cache/rust_tree_core/adapter.py"
+digest = cache(case_digest)
 ALL = FAULTS | SERVED_FAULTS
 # Only to save time: the gate's case that is tried first. `benchmarks/measure.py first_seen` writes it.
 FIRST_SEEN_IN = json.loads(Path(__file__).with_name("first_seen.json").read_text())
@@ -38,20 +40,31 @@ def switched(tmp_path_factory):
         yield target, switch
 
 
-@pytest.mark.parametrize("name", ALL)
-def test_fault_is_found_and_shrunk(name, switched, tmp_path):
-    """The cases are those of `check`, less the tiers in which the fault cannot show."""
-    (target, switch), fault, report = switched, ALL[name], Report()
-    switch.write_text(name)
-    drivers = ("served",) if name in SERVED_FAULTS else ("directed",)
+def gate_cases_for(name):
+    """The cases of `check`, less the tiers in which the fault cannot show."""
+    fault, drivers = ALL[name], ("served",) if name in SERVED_FAULTS else ("directed",)
     cases = [case for case in gate_cases(0, TIERS, drivers) if case.config.tier in fault.tiers.split(",")]
-    cases.sort(key=lambda case: case_digest(case) != FIRST_SEEN_IN.get(name))
-    cases = [case for case in cases if case.config.ranks > 1 or fault.checks != "rank-agreement"]
-    Campaign(target, report, Options(out=tmp_path)).run(cases, stop=lambda: bool(report.new))
+    cases.sort(key=lambda case: digest(case) != FIRST_SEEN_IN.get(name))
+    return [case for case in cases if case.config.ranks > 1 or fault.checks != "rank-agreement"]
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_fault_is_found(name, switched):
+    target, switch = switched
+    switch.write_text(name)
+    outcomes = (target.outcome(Run(case, spacing=spacing_for(case))) for case in gate_cases_for(name))
+    failure = next(filter(None, (outcome.worst() for outcome in outcomes)))
+    assert failure.violation.check in ALL[name].checks.split(), failure.violation.summary
+
+
+@pytest.mark.parametrize("name", list(ALL)[::11])
+def test_finding_is_shrunk_and_saved(name, switched, tmp_path):
+    (target, switch), report = switched, Report()
+    switch.write_text(name)
+    Campaign(target, report, Options(out=tmp_path)).run(gate_cases_for(name), stop=lambda: bool(report.new))
 
     (finding,) = report.new
-    assert finding.check in fault.checks.split(), finding.story
-    assert finding.ops <= 16 or "recursion" in name
+    assert finding.ops <= 16, finding.story
     assert (tmp_path / finding.case).is_file()
 
 

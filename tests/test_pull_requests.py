@@ -82,7 +82,9 @@ def test_renames_are_mended_by_the_lines_that_the_errors_print(tmp_path):
     names.parent.mkdir()
     lines = []
     while (done := radixspec("replay", case, "--sglang", head, "--cores", "python", cwd=tmp_path)).returncode:
-        lines.append(re.search(r'names.toml in your repository:\n +(.*")', done.stderr)[1])
+        advice = re.search(r'names.toml in your repository:\n +(.*")', done.stderr)
+        assert advice, done.stdout + done.stderr
+        lines.append(advice[1])
         assert len(lines) <= 3, done.stderr
         names.write_text("\r\n".join(lines), encoding="utf-8-sig")
     assert sorted(lines) == [
@@ -117,17 +119,17 @@ def test_policy_that_the_spec_does_not_know_is_judged_by_the_contracts(priority,
 
 
 def test_cases_are_aimed_at_a_change_and_its_finding_points_at_the_guilty_line(tmp_path):
-    """The few fixed cases of this shard do not show the fault."""
     innocent = Edit(CORE, "match_prefix", "", "unused = self.page_size")
-    guilty = Edit(CORE, "_split_node", "", "if split_len == 7:\n    child.last_access_time = -1")
+    rarely = "if len(key) == 7:\n            new_node.creation_time = -1\n        return new_node"
+    guilty = Edit(CORE, "_add_new_node", "return new_node", rarely)
     head = scratch_sglang(tmp_path, innocent, guilty)
     writable(head, "mem_cache/utils.py").with_name("copy.cuh").touch()
     done = radixspec(
-        "check", "--sglang", head, "--base", BASE, *QUICK, "--shard", "2/2", "--markdown", "summary.md",
+        "check", "--sglang", head, "--base", BASE, *QUICK, "--shard", "2/4", "--markdown", "summary.md",
         cwd=tmp_path, env=os.environ | {"GITHUB_ACTIONS": "true"},
     )  # fmt: skip
-    line = (head / "sglang/srt" / CORE).read_text().splitlines().index("            child.last_access_time = -1") + 1
-    assert f"likeliest cause: srt/{CORE}:{line}, in UnifiedTreeCore._split_node" in done.stdout
+    line = (head / "sglang/srt" / CORE).read_text().splitlines().index("            new_node.creation_time = -1") + 1
+    assert f"likeliest cause: srt/{CORE}:{line}, in UnifiedTreeCore._add_new_node" in done.stdout
     assert "<- first goes wrong" in done.stdout
     assert re.search(rf"^::error title=spec / \w+,file=sglang/srt/{CORE},line={line}::FAIL", done.stdout, re.MULTILINE)
     assert "not checked: the changes in srt/mem_cache/copy.cuh" in (tmp_path / "summary.md").read_text()
@@ -173,7 +175,7 @@ def test_diff_tells_a_change_and_a_new_default(tmp_path):
     assert [row["tree"] for row in report["hit_tokens"] if row["base"] != row["head"]] == ["Full+SWA"]
 
 
-def test_mutate_with_a_base_mutates_only_the_change(tmp_path):
+def test_mutate_with_a_base_mutates_only_the_change(tmp_path, small_gate):
     head = scratch_sglang(tmp_path, NEWEST_FIRST._replace(new="if node.key is None:\n    return 0"))
     options = ("--sglang", head, "--base", BASE, "--tiers", "device", "--drivers", "directed", "--jobs", 1)
     report = report_of("mutate", *options, cwd=tmp_path, status=0)

@@ -10,10 +10,12 @@ from radixspec.models.tree import policies
 
 BOTH_CORES = ("--tiers", "device", "--drivers", "directed", "--jobs", 1)
 A_SHARE = (*BOTH_CORES, "--shard", "2/2")
-BY_CREATION = Edit("mem_cache/evict_policy.py", "LRUStrategy.get_priority", "", "return node.creation_time")
-_IN_RUST = (
-    "import copy\nparams = copy.copy(params)\nif params.eviction_policy == 'lru':\n    params.eviction_policy = {!r}"
+BY_CREATION = Edit(
+    "mem_cache/utils.py", "get_eviction_strategy", "", "if eviction_policy == 'lru':\n    return FIFOStrategy()"
 )
+_IN_RUST = """params = __import__("copy").copy(params)
+if params.eviction_policy == "lru":
+    params.eviction_policy = {!r}"""
 RUST = "mem_cache/rust_tree_core/adapter.py", "RustUnifiedTreeCore.__init__", ""
 CHANGES = {
     "python first": [BY_CREATION],
@@ -23,8 +25,7 @@ CHANGES = {
 OWN_RULE = """
 from radixspec.models.tree.policies import FULL_RANKS
 
-for name in ("lru", "state_cost", "joint_lru"):
-    FULL_RANKS[name] = FULL_RANKS["fifo"]
+FULL_RANKS["lru"] = FULL_RANKS["fifo"]
 """
 
 

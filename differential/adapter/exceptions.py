@@ -73,7 +73,8 @@ def as_violation(error: Exception) -> Violation:
         )
     if isinstance(error, RanksDisagree):
         return contract("rank-agreement", "collectives", str(error))
-    frames = traceback.extract_tb(error.__traceback__)
+    # An old name is refused to SGLang by an alias of ours, which must not take the blame.
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != renames.__file__]
     theirs = [frame for frame in frames if Path(frame.filename).is_relative_to(_SGLANG)]
     ours = [frame for frame in frames if Path(frame.filename).is_relative_to(_ADAPTER)]
     # The recorder passes SGLang's calls on, so an error at that line is SGLang's own.

@@ -17,7 +17,7 @@ from radixspec.differential.compare.outcome import Outcome
 from radixspec.differential.formats.case import Case
 from radixspec.differential.generate.shrink import neighbours
 
-from .messages import Blame, Place
+from .messages import Blame, Blamed, Place
 from .tracing import SCHEDULER_FILES
 
 NEIGHBOURS = {"directed": 40, "served": 10}
@@ -81,11 +81,11 @@ class Spectrum:
         return self.failing[line] / (math.sqrt(self.failures * (self.failing[line] + self.passing[line])) or 1)
 
 
-def likeliest_place(task: Blame, package: Path, run: Runner) -> Place | None:
+def likeliest_place(task: Blame, package: Path, run: Runner) -> Blamed:
     """Each run is a sample, and so is each step. Of a change, only its own statements are suspected."""
     runs, steps = Spectrum(), Spectrum()
 
-    def sample(case: Case, first_wrong: int | None = None) -> dict[Line, None]:
+    def sample(case: Case, first_wrong: int | None = None) -> Trace:
         with _traced(package, lambda file: file in task.changed if task.changed else file.startswith(_SUSPECTS)) as it:
             outcome = run(case, it.begin)
         failure = outcome.find(task.signature)
@@ -95,12 +95,14 @@ def likeliest_place(task: Blame, package: Path, run: Runner) -> Place | None:
             wrong = wrong if first_wrong is None else first_wrong
             for step in (step for step in it.by_step if step <= wrong):
                 steps.add(it.by_step[step], step == wrong)
-        return it.lines()
+        return it
 
-    suspects = [line for line in sample(task.case, task.step) if not task.changed or line[1] in task.changed[line[0]]]
+    own = sample(task.case, task.step)
+    suspects = [line for line in own.lines() if not task.changed or line[1] in task.changed[line[0]]]
     if len({(file, function) for file, _, function in suspects}) > 1:
         for case in neighbours(task.case, NEIGHBOURS[task.case.driver]):
             sample(case)
     if best := max(suspects, key=lambda line: runs.suspicion(line) + steps.suspicion(line), default=None):
-        return Place(best[0], best[1], best[2].partition(".<locals>")[0])
-    return None
+        ran_in = (step for step, lines in own.by_step.items() if best in lines and step <= task.step)
+        return Blamed(Place(best[0], best[1], best[2].partition(".<locals>")[0]), max(ran_in, default=task.step))
+    return Blamed()

@@ -116,7 +116,8 @@ class Shrunk(msgspec.Struct, tag=True):
 
 
 class Blamed(msgspec.Struct, tag=True):
-    place: Place | None
+    place: Place | None = None
+    step: int = 0  # in which that line last ran, up to the one that was given
 
 
 class Returned(msgspec.Struct, tag=True):

@@ -115,7 +115,7 @@ class Worker:
         if isinstance(self.task, Shrink):
             return Shrunk(self.task.case)
         if isinstance(self.task, Blame):
-            return Blamed(None)
+            return Blamed()
         if isinstance(self.task, Invoke):
             return Refused(f"SGLang died with {cause} in {self.task.function}.")
         stack = Path(self.last_words.name).read_text(encoding="utf-8", errors="replace")
@@ -150,7 +150,7 @@ class Performer:
         if isinstance(task, Trial):
             return self._trial(task)
         if isinstance(task, Blame):
-            return Blamed(likeliest_place(task, environment.LOCATION, partial(self._traced, task.cores)))
+            return likeliest_place(task, environment.LOCATION, partial(self._traced, task.cores))
         if task.fatal:
             return Shrunk(shrink(task.case, partial(_probe, self._run_apart, task), FATAL_SHRINK_ATTEMPTS))
         return Shrunk(shrink(task.case, partial(_probe, self.run, task)))

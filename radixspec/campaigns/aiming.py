@@ -9,7 +9,6 @@ from radixspec.differential.generate.variation import vary
 from radixspec.differential.runner.tracing import point
 
 from .campaign import Campaign
-from .changes import Change
 
 EFFORT = 300  # in directed cases. It is a count and not a time, so that the verdict repeats.
 ROUNDS = 3
@@ -18,11 +17,11 @@ _FIRST_NUMBER = SEEDS_PER_RUN // 2  # beyond the gate's own
 
 
 class Aim:
-    def __init__(self, campaign: Campaign, change: Change) -> None:
+    def __init__(self, campaign: Campaign) -> None:
         self.campaign, self.options = campaign, campaign.options
         # By changed statement: itself, and then those before it in its function, the nearest first.
         self.approaches = [
-            [point(file, line) for line in lines] for file, own in change.approaches.items() for lines in own
+            [point(file, line) for line in lines] for file, own in campaign.change.approaches.items() for lines in own
         ]
         self.watched = {each for approach in self.approaches for each in approach}
         self.reaching: dict[int, list[Case]] = defaultdict(list)

@@ -29,12 +29,12 @@ class Blamer:
             return shown  # its details say where the process was
         cores = tuple(failure.core.split(" and "))
         step = min([each.step for each in outcome.new] + self._first_change(Run(case, record=True, cores=cores)))
-        place = self._place(Blame(case, failure.signature, cores, step, self.change.statements))
-        if place is None and self.change.statements:  # the case runs none of them, so it may be a constant
-            place = self._first_outside_functions() or self._place(Blame(case, failure.signature, cores, step, {}))
-        elif not self.change.statements:
-            place = self._first_outside_functions() or place
-        return shown._replace(first_wrong=step, place=place)
+        blamed = self._blamed(Blame(case, failure.signature, cores, step, self.change.statements))
+        if self.change.statements and blamed.place:
+            return shown._replace(first_wrong=blamed.step, place=blamed.place)
+        if self.change.statements:  # the case runs none of them
+            blamed = self._blamed(Blame(case, failure.signature, cores, step, {}))
+        return shown._replace(first_wrong=step, place=self._first_outside_functions() or blamed.place)
 
     def _first_change(self, task: Run) -> list[int]:
         if not self.base:
@@ -42,9 +42,9 @@ class Blamer:
         old, new = (side.outcome(task).behaviour.get(task.cores[0], []) for side in (self.base, self.head))
         return [step for step, (before, after) in enumerate(zip(old, new, strict=False)) if before != after][:1]
 
-    def _place(self, task: Blame) -> Place | None:
+    def _blamed(self, task: Blame) -> Blamed:
         ((_, reply),) = self.head.perform_all([task])
-        return reply.place if isinstance(reply, Blamed) else None
+        return reply if isinstance(reply, Blamed) else Blamed()
 
     def _first_outside_functions(self) -> Place | None:
         return next((Place(file, lines[0], "the module") for file, lines in self.change.outside.items()), None)

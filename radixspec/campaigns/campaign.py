@@ -30,6 +30,7 @@ MOST_REFUSALS = 25
 MOST_DEATHS = 5  # each hang costs seconds
 MOST_UNREPEATED = 5
 RUST_EVERY = 4
+_RUST_ADAPTER = "rust_tree_core/"
 # A fresh case is one that `accept` never saw. A saved one may be there for the crash that ends it.
 # An aimed one is fresh too, and varies a case that came near the change.
 Origin = Literal["fresh", "aimed", "gate", "saved"]
@@ -46,6 +47,7 @@ class Campaign:
     ) -> None:
         self.target, self.report, self.options, self.base = target, report, options, base
         self.acceptance = acceptance or Acceptance()
+        self.sides, self.change = [target, base.target] if base else [target], Change()
         self.findings = Findings(target, report, options)
         self.known = {entry.id: entry for entry in target.setup.known.findings}
         self.known_in: dict[str, list[Shown]] = defaultdict(list)  # only with a base, which must show each too
@@ -69,14 +71,12 @@ class Campaign:
         return Run(case, spacing=spacing if spacing and not case.launch else spacing_for(case))
 
     def sparing_rust(self, cases: list[Case]) -> list[Run]:
-        """A Rust core that is a release's own binary, or the base's, runs beside Python in only some of the cases."""
+        """A Rust core that is the newest release's binary, or the base's, runs beside Python in only some cases."""
         about, tasks = self.target.about, list(map(self.task, cases))
-        digests = {
-            (it.about.rust_binary or "").rpartition(" ")[2]
-            for it in (self.target, *([self.base.target] if self.base else []))
-        }
-        is_unchanged = len(digests) == 1 and (self.base or (about.rust_binary or "").startswith("bundled"))
-        if len(self.target.setup.cores) == 1 or not is_unchanged:
+        binaries = {(it.about.rust_binary or "").rpartition(" ")[2] for it in self.sides}
+        is_unchanged = len(binaries) == 1 and (self.base or (about.rust_binary or "").startswith("bundled"))
+        is_adapter_changed = any(_RUST_ADAPTER in file for file in (*self.change.statements, *self.change.outside))
+        if len(self.target.setup.cores) == 1 or not is_unchanged or is_adapter_changed or "spec" not in about.kinds:
             return tasks
         return [
             task
@@ -206,8 +206,9 @@ def campaign_on(
             "Swap them if they are the wrong way round, or supply what head lacks in .radixspec/adapter.py."
         )
     campaign = Campaign(target, report, options, acceptance, base)
+    campaign.change = change or Change()
     if options.command != "diff" and options.device == "cpu":
-        campaign.findings.blamer = Blamer(target, base.target if base else None, change or Change())
+        campaign.findings.blamer = Blamer(target, base.target if base else None, campaign.change)
     try:
         yield campaign
     finally:

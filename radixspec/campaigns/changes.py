@@ -82,12 +82,15 @@ def _lines_touched(old: list[bytes], new: list[bytes]) -> set[int]:
     """Where code was only deleted, the lines on either side stand for it."""
     lines: set[int] = set()
     for kind, first, last, start, end in difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
-        deleted = (line.strip() for line in old[first:last])
-        if kind == "delete" and any(line and not line.startswith(b"#") for line in deleted):
-            lines |= {start, start + 1}
+        if kind != "equal" and any(map(_is_code, old[first:last])) and not any(map(_is_code, new[start:end])):
+            lines |= {start, end + 1}
         elif kind != "equal":
-            lines.update(range(start + 1, end + 1))
+            lines.update(at + 1 for at in range(start, end) if _is_code(new[at]))
     return lines
+
+
+def _is_code(line: bytes) -> bool:
+    return line.strip()[:1] not in (b"", b"#")
 
 
 def unexecuted(changed: Lines, points: Collection[int]) -> Lines:

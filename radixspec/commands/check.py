@@ -53,7 +53,7 @@ def gate_run(
         proofs = proofs_for(options, thorough=False) if options.device == "cpu" and is_first else None
 
         campaign = running.enter_context(campaign_on(target, report, options, acceptance, baseline, change))
-        aim = Aim(campaign, change)
+        aim = Aim(campaign)
         if options.is_shard:
             report.run |= {"seeds": str(options.seed), "saved cases": digest_of(saved)}
             identify_run(report, target, {"head": head} | ({"base": base} if base else {}))

@@ -6,6 +6,7 @@ import difflib
 import re
 from collections.abc import Iterable
 from functools import cache
+from importlib.metadata import distributions
 from pathlib import Path
 
 import sglang
@@ -13,6 +14,7 @@ import sglang
 from radixspec.differential.formats.files import files_under
 
 _PACKAGE = Path(sglang.__path__[0])
+_ALIKE = 0.8
 _DEFINITION = re.compile(rb"^(?:(?:async )?def |class )?(\w+) ?[(:=\[]", re.MULTILINE)
 
 
@@ -32,7 +34,7 @@ def home_of(names: set[str], former: str) -> str | None:
     scores = {
         module: (len(names & own), module.endswith(f".{last}"), difflib.SequenceMatcher(None, module, former).ratio())
         for module, own in _definitions().items()
-        if names & own or (not names and module.endswith(f".{last}"))
+        if names & own
     }
     return max(scores, key=scores.__getitem__, default=None)
 
@@ -42,12 +44,15 @@ def modules_named(last: str) -> list[str]:
 
 
 @cache
-def _words_of_the_adapter() -> frozenset[str]:
-    sources = (path.read_text(encoding="utf-8") for path in Path(__file__).parents[1].rglob("*.py"))
-    return frozenset(word.removeprefix("on_") for source in sources for word in re.findall(r"\w+", source))
+def _words_in(folder: Path) -> frozenset[str]:
+    sources = (path.read_bytes() for path in folder.rglob("*.py"))
+    return frozenset(word.decode() for source in sources for word in set(re.findall(rb"\w+", source)))
 
 
 def likeliest_successor(old: str, offered: Iterable[str]) -> str | None:
-    """A name that the adapter already uses is none."""
-    unused = [name for name in offered if name not in _words_of_the_adapter() and not name.startswith("__")]
-    return next(iter(difflib.get_close_matches(old, unused, 1, 0)), None)
+    """A name that the adapter uses is none. One that the installed release lacks is new, and so the likelier."""
+    ours = _words_in(Path(__file__).parents[1])
+    unused = {name for name in offered if ours.isdisjoint([name, f"on_{name}"]) and not name.startswith("__")}
+    installed = (Path(str(it.locate_file("sglang/srt"))) for it in distributions(name="sglang"))
+    new = unused.difference(*map(_words_in, installed))
+    return next(iter(difflib.get_close_matches(old, new or unused, 1, 0 if new else _ALIKE)), None)
