@@ -1,5 +1,6 @@
 """Holds a checkout to what its accepted.json recorded. The workers never see it, so it can hide nothing from them."""
 
+import math
 import zlib
 from collections import Counter
 from dataclasses import dataclass, field
@@ -52,9 +53,8 @@ class Acceptance:
         """The differences between the cores that follow from one of the spec, in the core that leads."""
         leaving = "rust" if self.has_own_rules else "python"
         departures = [failure.step for failure in spec_failures(outcome) if failure.core == leaving]
-        if not departures or any(it.core == "rust" != leaving for it in outcome.new):
-            return []
-        return [it for it in outcome.new if it.violation.kind == "parity" and it.step >= min(departures)]
+        first = min(departures, default=math.inf)
+        return [failure for failure in outcome.new if failure.violation.kind == "parity" and failure.step >= first]
 
     @cached_property
     def lagging_entries(self) -> set[str]:
