@@ -20,6 +20,7 @@ import psutil
 from msgspec.structs import replace
 from peer import statement_share
 
+from radixspec.campaigns.blame import Blamer
 from radixspec.campaigns.campaign import Campaign
 from radixspec.campaigns.changes import package_of
 from radixspec.differential.formats.case import case_digest, load_case, make_case, save_case, spacing_for
@@ -149,6 +150,28 @@ def first_seen(_):
             path.write_text(json.dumps({name: seen[name] for name in faults if name in seen}, indent=0) + "\n")
 
 
+def blame(_):
+    """How often a planted fault's function is named, with no base. Each starts from the case that shows it first."""
+    sys.path.insert(0, str(HERE.parent / "tests"))
+    from faults import FAULTS, SERVED_FAULTS
+    from scratch import switched_sglang
+
+    faults, seen = FAULTS | SERVED_FAULTS, json.loads((HERE.parent / "tests" / "first_seen.json").read_text())
+    faults = dict(list(faults.items())[:: int(os.environ.get("EVERY", 1))])
+    copy, switch = switched_sglang(Path.cwd(), {name: fault.edits for name, fault in faults.items()})
+    cases, right = {case_digest(case): case for case in gate_cases(0, TIERS)}, []
+    with started(Setup(str(copy), ("python",), "cpu", TIERS, 1, load_known())) as target:
+        for name in (name for name in faults if seen[name] in cases):
+            switch.write_text(name)
+            campaign = Campaign(target, Report(), Options())
+            campaign.findings.blamer = Blamer(target)
+            campaign.run([cases[seen[name]]])
+            cause = campaign.report.new[0].cause
+            right.append(bool(cause) and any(cause.function.endswith(edit.function) for edit in faults[name].edits))
+            print(name, right[-1], cause, flush=True)
+    print(f"the guilty function is named for {sum(right)} of {len(right)}")
+
+
 def repeatable(seed):
     """The gate's cases, on the cores that `check` gives each, under other allocators, heaps, hash seeds and --jobs."""
     cases, rng = gate_cases(0, TIERS)[:: int(os.environ.get("EVERY", 1))], Random(seed)
@@ -266,6 +289,7 @@ PARTS = {
         scheduler,
         shrinking,
         first_seen,
+        blame,
         repeatable,
         speed,
         served,
