@@ -84,6 +84,13 @@ class Resumed(Event):
 
 
 @dataclass
+class Flushed(Event):
+    """The answer to a flush."""
+
+    succeeded: bool
+
+
+@dataclass
 class StorageSwitched(Event):
     """A backend was attached or detached."""
 

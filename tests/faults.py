@@ -332,6 +332,12 @@ if self.was_full and self.chunked_req is None:
     "one_request_a_batch": fault(
         "device", "admission",
         ADMISSION, "add_one_req", "", "if self.can_run_list:\n    return AddReqResult.OTHER"),
+    "idle_server_refuses_a_flush": fault(
+        "storage", "scheduling",
+        SCHEDULER, "flush_cache", "self.is_fully_idle(ignore_waiting=self.pause_state.paused)", "False"),
+    "abort_in_mid_prefill_is_put_off": fault(
+        "device,host,storage", "scheduling",
+        SCHEDULER, "process_pending_chunked_abort", "", "return"),
     "nobody_is_preempted": fault(
         "device,host", "admission",
         ADMISSION, "preempt_to_schedule", "", "return False"),

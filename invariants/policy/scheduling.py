@@ -9,7 +9,7 @@ from radixspec.invariants import traffic
 from radixspec.invariants.history import Step
 from radixspec.invariants.roster import Roster
 from radixspec.invariants.violation import Violation, policy
-from radixspec.models.events import Event, Match
+from radixspec.models.events import Event, Match, Reset
 from radixspec.models.serving.scheduling import Scheduling
 from radixspec.models.state import DEVICE, FULL, HOST, MAMBA, ROOT
 
@@ -22,6 +22,7 @@ class Moves:
         self.rules, self.roster = rules, Roster()
         self.rooms: list[on.DecodeRoom] = []  # since the latest batch
         self.is_paused = False
+        self.idle_rounds = 0  # in a row
         self.aborted: dict[str, int] = {}  # by request: how many of its results have been read since
         self.unpublished: set[str] = set()  # the requests whose latest chunk has had no checkpoint
 
@@ -48,12 +49,19 @@ class Moves:
             case traffic.Planned():
                 yield from self._decodes_who_can(call)
                 self.rooms, self.is_paused = [], False
+                self.idle_rounds = 0 if call.prefilled or call.decoded or step.before.pending else self.idle_rounds + 1
+            case traffic.Flushed():
+                yield from self._flushes_when_idle(step, call)
             case on.Retract() if not self.is_paused:
                 yield from self._is_the_victim(step, call.request)
             case traffic.Cancel() if call.request in roster.running:
                 self.aborted.setdefault(call.request, 0)
             case traffic.Processing():
                 yield from self._acts_on_the_result(step, call)
+            case on.NextChunk() if call.request in self.aborted:
+                yield policy(
+                    CHECK, "abort ignored", f"request {call.request} gets a further chunk after it was aborted"
+                )
             case on.Forward() if not call.output:
                 self.unpublished.add(call.request)
             case on.Checkpoint() | on.Admission():
@@ -65,6 +73,13 @@ class Moves:
                 )
             case traffic.Sent(ending="abort") if call.request in roster.waiting:
                 yield from self._is_turned_away_for_a_reason(step, call.request)
+
+    def _flushes_when_idle(self, step: Step, flushed: traffic.Flushed) -> Iterator[Violation]:
+        is_idle = self.idle_rounds and not (self.roster.waiting or self.roster.running or step.before.pending)
+        if flushed.succeeded and not step.has(Reset):
+            yield policy(CHECK, "flush ignored", "a flush is said to succeed, and the cache is not reset")
+        elif is_idle and not (flushed.succeeded or step.before.requests or step.has(traffic.Asked)):
+            yield policy(CHECK, "flush refused", "an idle server refuses a flush")
 
     def _decodes_who_can(self, planned: traffic.Planned) -> Iterator[Violation]:
         roster = self.roster

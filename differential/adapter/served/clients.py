@@ -117,6 +117,9 @@ class Clients:
                 ending, why = (reason["type"], reason.get("message") or "") if reason else (None, "")
                 counts = {tier: count for tier, count in (tiers or {}).items() if isinstance(count, int)} or None
                 self._take(traffic.Sent(name, tuple(tokens), ending, why, cached, counts))
+        elif isinstance(message, io_struct.FlushCacheReqOutput):
+            self.announce_all()
+            self.log.note(traffic.Flushed(message.success))
         elif isinstance(message, _SWITCHES) and message.success:
             self.log.note(traffic.StorageSwitched())
 
