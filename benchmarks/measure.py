@@ -22,7 +22,7 @@ from peer import statement_share
 
 from radixspec.campaigns.blame import Blamer
 from radixspec.campaigns.campaign import Campaign
-from radixspec.campaigns.changes import package_of
+from radixspec.campaigns.changes import Change, package_of
 from radixspec.differential.formats.case import case_digest, load_case, make_case, save_case, spacing_for
 from radixspec.differential.formats.config import TIERS
 from radixspec.differential.formats.files import digest_of, write_whole
@@ -151,7 +151,7 @@ def first_seen(_):
 
 
 def blame(_):
-    """How often a planted fault's function is named, with no base. Each starts from the case that shows it first."""
+    """How often a planted fault's function is named, when no statement is known to have changed."""
     sys.path.insert(0, str(HERE.parent / "tests"))
     from faults import FAULTS, SERVED_FAULTS
     from scratch import switched_sglang
@@ -164,7 +164,7 @@ def blame(_):
         for name in (name for name in faults if seen[name] in cases):
             switch.write_text(name)
             campaign = Campaign(target, Report(), Options())
-            campaign.findings.blamer = Blamer(target)
+            campaign.findings.blamer = Blamer(target, change=Change())
             campaign.run([cases[seen[name]]])
             cause = campaign.report.new[0].cause
             right.append(bool(cause) and any(cause.function.endswith(edit.function) for edit in faults[name].edits))

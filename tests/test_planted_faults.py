@@ -72,6 +72,7 @@ def test_double_free_at_the_floor_is_short_and_replays(tmp_path):
     (finding,) = gate(tmp_path, DOUBLE_FREE_AT_THE_FLOOR)
     assert finding["kind"] == "contract"
     assert finding["ops"] <= 8
+    assert finding["cause"]["function"].endswith(DOUBLE_FREE_AT_THE_FLOOR.function)
 
     again = radixspec("replay", finding["case"], "--sglang", tmp_path / "scratch", cwd=tmp_path)
     assert again.returncode == 1

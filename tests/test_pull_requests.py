@@ -24,7 +24,7 @@ from scratch import (
     writable,
 )
 
-from radixspec.campaigns.changes import change_between
+from radixspec.campaigns.changes import change_between, package_of
 from radixspec.differential.runner import environments
 from radixspec.differential.runner.sources import locate
 
@@ -198,4 +198,6 @@ def test_base_may_be_a_git_revision(tmp_path, monkeypatch):
     file.write_text("def size():\n    # why\n    total = 1\n    return (\n        total + 1\n    )\n")
 
     head = locate(str(tmp_path / "checkout"), None)
-    assert change_between(locate("HEAD", None, beside=head), head).statements == {"srt/mem_cache/tree.py": [4]}
+    assert change_between(package_of(locate("HEAD", None, beside=head)), package_of(head)).statements == {
+        "srt/mem_cache/tree.py": [4]
+    }

@@ -104,5 +104,6 @@ def likeliest_place(task: Blame, package: Path, run: Runner) -> Blamed:
             sample(case)
     if best := max(suspects, key=lambda line: runs.suspicion(line) + steps.suspicion(line), default=None):
         ran_in = (step for step, lines in own.by_step.items() if best in lines and step <= task.step)
-        return Blamed(Place(best[0], best[1], best[2].partition(".<locals>")[0]), max(ran_in, default=task.step))
+        place = Place(best[0], best[1], best[2].partition(".<locals>")[0], bool(task.changed))
+        return Blamed(place, max(ran_in, default=task.step))
     return Blamed()

@@ -18,6 +18,7 @@ class Place(msgspec.Struct, frozen=True):
     file: str  # below the package
     line: int
     function: str
+    is_changed: bool  # otherwise it is only a weak hint
 
 
 class Crate(msgspec.Struct):

@@ -208,7 +208,7 @@ def campaign_on(
     campaign = Campaign(target, report, options, acceptance, base)
     campaign.change = change or Change()
     if options.command != "diff" and options.device == "cpu":
-        campaign.findings.blamer = Blamer(target, base.target if base else None, campaign.change)
+        campaign.findings.blamer = Blamer(target, base.target if base else None, change if base else None)
     try:
         yield campaign
     finally:

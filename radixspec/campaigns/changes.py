@@ -38,10 +38,12 @@ def package_of(source: Source) -> Path:
     return Path(found.stdout.strip())
 
 
-def change_between(base: Source, head: Source) -> Change:
-    old_package, package, change = package_of(base), package_of(head), Change()
+def change_between(old_package: Path, package: Path, only_if_small: bool = False) -> Change:
+    change = Change()
     files = (str(it.relative_to(package)) for it in files_under(package) if it.is_file() and it.suffix not in _NOT_CODE)
     files_changed = [it for it in files if not _is_same(old_package / it, package / it)]
+    if only_if_small and len(files_changed) > MOST_FILES_WATCHED:
+        return change
     gone = {it.name: it for it in files_under(old_package) if not (package / it.relative_to(old_package)).exists()}
     for file in files_changed:
         if file.endswith(".py") and (len(files_changed) <= MOST_FILES_WATCHED or file.startswith(_CACHE_CODE)):

@@ -35,7 +35,7 @@ def gate_run(
     """Yields once the gate has run, while its target is still up."""
     report.seed = options.seed
     base = base_of(options, head) if options.base else None
-    change = changes.change_between(base, head) if base else changes.Change()
+    change = changes.change_between(*map(changes.package_of, (base, head))) if base else changes.Change()
     is_first = options.shard.number == 1  # what is not a generated case falls to the first shard
     with ExitStack() as running:
         target = running.enter_context(start(options, head, traced=tuple(change.statements)))

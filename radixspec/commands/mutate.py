@@ -88,7 +88,9 @@ def mutate(options: MutateOptions, report: Report) -> None:
     report.seed, head = options.seed, head_of(options)
     if "python" not in options.cores:
         raise CannotCheck("mutants are planted in Python code, and need the Python core. Add it to --cores.")
-    changed = changes.change_between(base_of(options, head), head).statements if options.base else None
+    changed = None
+    if options.base:
+        changed = changes.change_between(*map(changes.package_of, (base_of(options, head), head))).statements
     if changed == {}:
         raise CannotCheck("the change touches no statement of a function, so there is nothing to mutate.")
     files = tuple(changed or (*CACHE_FILES, *(SCHEDULER_FILES if "served" in options.drivers else ())))

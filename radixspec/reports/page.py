@@ -9,7 +9,7 @@ from radixspec.differential.formats.files import write_whole
 from radixspec.differential.formats.operations import Op
 
 from .report import Finding
-from .story import Shown, tell_operation, tell_setting
+from .story import Shown, tell_operation, tell_place, tell_setting
 
 MOST_STEPS_DRAWN = 200
 _POOLS = ("Full", "SWA", "Mamba")
@@ -34,6 +34,7 @@ def write_page(shown: Shown, finding: Finding, version: str, path: Path, known: 
     html = pages.get_template("finding.html.jinja").render(
         violation=finding,
         known=known,
+        cause=finding.cause and tell_place(finding.cause),
         scope=f"{finding.core}, sglang {version}; {tell_setting(shown.case)}",
         pools=[pool for pool, used in zip(_POOLS, (True, config.window, config.mamba), strict=True) if used],
         has_host=bool(config.write_policy),

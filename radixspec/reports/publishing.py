@@ -68,7 +68,7 @@ def annotations(report: Report) -> list[str]:
     lines = []
     for finding in report.new:
         fields = {"title": f"{finding.kind} / {finding.check}"}
-        if finding.cause:
+        if finding.cause and finding.cause.is_changed:
             package = Path(report.trees["head"].folder)
             file = git(package.parent, "rev-parse", "--show-prefix") + f"{package.name}/{finding.cause.file}"
             fields |= {"file": file, "line": str(finding.cause.line)}

@@ -46,7 +46,7 @@ def finding_of(shown: Shown, path: Path, version: str, rerun: str, remark: str =
     summary, details = clipped(violation.summary), tuple(map(clipped, violation.details))
     cores = f"{failure.core} cores" if " and " in failure.core else f"{failure.core} core"
     scope = f"{INDENT}{cores}, sglang {version}; {tell_setting(shown.case)}"
-    place = shown.place and f"likeliest cause: {shown.place.file}:{shown.place.line}, in {shown.place.function}"
+    place = shown.place and tell_place(shown.place)
     ending = (INDENT + line for line in (*details, place, clipped(remark), rerun) if line)
     return Finding(
         kind=violation.kind,
@@ -66,6 +66,11 @@ def finding_of(shown: Shown, path: Path, version: str, rerun: str, remark: str =
         cause=shown.place,
         first_wrong_op=None if shown.first_wrong is None else shown.first_wrong + 1,
     )
+
+
+def tell_place(place: Place) -> str:
+    lead = "likeliest cause" if place.is_changed else "a weak hint at the cause"
+    return f"{lead}: {place.file}:{place.line}, in {place.function}"
 
 
 def story(known: bool, headline: str, *lines: str) -> str:
