@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+
 from radixspec.models.events import Event
-from radixspec.models.serving.scheduling import Candidate
+from radixspec.models.serving.scheduling import Candidate, Scheduling
 
 from .activities import Admission, Enqueue, Forward, Retract
+from .history import Step
 from .traffic import Asked, Processing, Sent
+from .violation import Violation
 
 
 class Roster:
@@ -63,3 +68,18 @@ class Roster:
 
     def tokens_to_come(self, name: str) -> int:
         return max(self.candidates[name].max_new_tokens - self.candidates[name].delivered, 0)
+
+
+class RosterCheck(ABC):
+    """It judges each event by where the requests stood just before it."""
+
+    def __init__(self, rules: Scheduling) -> None:
+        self.rules, self.roster = rules, Roster()
+
+    def check(self, step: Step) -> Iterator[Violation]:
+        for call in step.calls:
+            yield from self._judge(step, call)
+            self.roster.follow(call)
+
+    @abstractmethod
+    def _judge(self, step: Step, call: Event) -> Iterator[Violation]: ...

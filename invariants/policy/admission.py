@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from radixspec.invariants import activities as on
 from radixspec.invariants import traffic
 from radixspec.invariants.history import Step
-from radixspec.invariants.roster import Roster
+from radixspec.invariants.roster import RosterCheck
 from radixspec.invariants.violation import Violation, policy
 from radixspec.models.events import Event
 from radixspec.models.serving.scheduling import Scheduling
@@ -23,19 +23,15 @@ STATES_PER_REQUEST = 4  # its own, two for tracking, and the one that its match 
 _POLICIES_THAT_CUT_CHUNKS = ("shortest-prefill-first", "uniboost")
 
 
-class Admissions:
+class Admissions(RosterCheck):
     def __init__(self, rules: Scheduling, has_storage: bool) -> None:
-        self.rules, self.has_storage, self.roster = rules, has_storage, Roster()
+        super().__init__(rules)
+        self.has_storage = has_storage
         self.hits: dict[str, int] = {}  # by request: what its latest lookup found on the device
         self.is_full = False  # after a refusal nothing is offered until a running request has left
         self.offered: dict[str, on.Admission] = {}  # in this round
         self.fetching: set[str] = set()  # likewise, those that wait for storage
         self.before: list[str] = []  # those that ran as this round began
-
-    def check(self, step: Step) -> Iterator[Violation]:
-        for call in step.calls:
-            yield from self._judge(step, call)
-            self.roster.follow(call)
 
     def _judge(self, step: Step, call: Event) -> Iterator[Violation]:
         match call:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from radixspec.invariants import activities as on
 from radixspec.invariants import traffic
 from radixspec.invariants.history import Step
-from radixspec.invariants.roster import Roster
+from radixspec.invariants.roster import RosterCheck
 from radixspec.invariants.violation import Violation, policy
 from radixspec.models.events import Event
 from radixspec.models.serving.scheduling import Scheduling
@@ -15,19 +15,14 @@ from radixspec.models.serving.scheduling import Scheduling
 from .admission import CHECK
 
 
-class Offers:
+class Offers(RosterCheck):
     """Each offer matches a prefix, which refreshes it and may split a node. So a needless one changes the cache."""
 
     def __init__(self, rules: Scheduling) -> None:
-        self.rules, self.roster = rules, Roster()
+        super().__init__(rules)
         self.refused: on.Admission | None = None  # in this round
         self.put_back: set[str] = set()  # likewise, those that must ask storage again
         self.full_with: set[str] = set()  # the running requests beside which one was refused for lack of memory
-
-    def check(self, step: Step) -> Iterator[Violation]:
-        for call in step.calls:
-            yield from self._judge(step, call)
-            self.roster.follow(call)
 
     def _judge(self, step: Step, call: Event) -> Iterator[Violation]:
         match call:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from radixspec.invariants import activities as on
 from radixspec.invariants import traffic
 from radixspec.invariants.history import Step
-from radixspec.invariants.roster import Roster
+from radixspec.invariants.roster import RosterCheck
 from radixspec.invariants.violation import Violation, policy
 from radixspec.models.events import Event, Match, Reset
 from radixspec.models.serving.scheduling import Scheduling
@@ -17,9 +17,9 @@ CHECK = "scheduling"
 RESULTS_AFTER_AN_ABORT = 2  # the one that is on its way, and that of a chunk before it
 
 
-class Moves:
+class Moves(RosterCheck):
     def __init__(self, rules: Scheduling) -> None:
-        self.rules, self.roster = rules, Roster()
+        super().__init__(rules)
         self.rooms: list[on.DecodeRoom] = []  # since the latest batch
         self.is_paused = False
         self.idle_rounds = 0  # in a row
@@ -27,9 +27,7 @@ class Moves:
         self.unpublished: set[str] = set()  # the requests whose latest chunk has had no checkpoint
 
     def check(self, step: Step) -> Iterator[Violation]:
-        for call in step.calls:
-            yield from self._judge(step, call)
-            self.roster.follow(call)
+        yield from super().check(step)
         if step.operation == "arrive":
             yield from self._inputs_take_effect(step)
 

@@ -38,7 +38,7 @@ def package_of(source: Source) -> Path:
     return Path(found.stdout.strip())
 
 
-def change_between(old_package: Path, package: Path, only_if_small: bool = False) -> Change:
+def change_between(old_package: Path, package: Path, *, only_if_small: bool = False) -> Change:
     change = Change()
     files = (str(it.relative_to(package)) for it in files_under(package) if it.is_file() and it.suffix not in _NOT_CODE)
     files_changed = [it for it in files if not _is_same(old_package / it, package / it)]

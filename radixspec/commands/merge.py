@@ -57,6 +57,7 @@ def merge_into(report: Report, folders: Iterable[Path]) -> None:
     report.findings = _each_once(finding for shard in shards for finding in shard.findings)
     shown = {finding.id for finding in report.findings}
     report.stale_known_findings = [name for name in report.stale_known_findings if name not in shown]
+    report.unwatched_files, report.new_choices = shards[0].unwatched_files, shards[0].new_choices
     report.unexecuted_lines = _unexecuted_by_all(shards)
     report.notes.append(f"merged from {plural(len(shards), 'shard')}")
     require_enough(report)

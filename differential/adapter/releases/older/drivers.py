@@ -55,7 +55,7 @@ class ListedNames(Names):
 class OlderRecorder(recorder.Recorder):
     """No spec follows these calls, so receipts need no numbers."""
 
-    queries = recorder.QUERIES | {"swa_evictable_size", "swa_protected_size"}
+    queries = recorder.Recorder.queries | {"swa_evictable_size", "swa_protected_size"}
 
     def unknown_call(self, method: str, call: Callable[[], Result]) -> Result:
         self.inside = True
