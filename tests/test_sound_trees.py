@@ -7,7 +7,7 @@ import pytest
 from faults import CACHE, CORE
 from scratch import INSTALLED, Edit, report_of, scratch_sglang, switched_sglang, writable
 
-from radixspec.differential.formats.case import make_case, save_case
+from radixspec.differential.formats.case import load_case, make_case, save_case
 from radixspec.differential.formats.config import TIERS, Config
 from radixspec.differential.formats.known import load_known
 from radixspec.differential.formats.operations import Abort, Admit, Decode, Key, Prompt
@@ -77,3 +77,10 @@ def test_order_in_which_the_rust_core_drops_siblings_is_no_finding(tmp_path):
     """`replay` runs a case in several processes, and without one imposed order about half of them fail."""
     report = report_of("replay", Path(__file__).parent / "cases" / "dropped-siblings.json", cwd=tmp_path, status=0)
     assert report["situations"]["no host room for a victim"]
+
+
+def test_request_that_locks_only_the_root_may_outrun_both_windows(changed):
+    target, switch = changed
+    switch.write_text("")
+    outcome = target.outcome(Run(load_case(Path(__file__).parent / "cases" / "windows-pass-on-the-root.json")))
+    assert (outcome.failures, bool(outcome.situations["one of several windows released"])) == ([], True)

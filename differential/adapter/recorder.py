@@ -183,7 +183,8 @@ class Recorder(Interceptor):
         unlock.result = self._released(result.device_frees, result.host_frees)
 
     def on_dec_locks_below_windows(self, result: Result, node: int, receipt: Receipt) -> None:
-        self._unlock(node, receipt, DEVICE, [MAMBA])
+        """On the root it releases nothing, and says so."""
+        self._unlock(node, receipt, DEVICE, [MAMBA] if result[1] or self.name(node).units else [])
 
     def on_dec_host_lock_ref(self, _: Result, node: int, receipt: Receipt) -> None:
         self._unlock(node, receipt, HOST, self.stack.kinds)
