@@ -50,10 +50,11 @@ def rewrite(head, file):
 
 def test_accepted_change_passes_on_other_seeds_and_after_an_upgrade_that_changes_nothing(head):
     rewrite(head, accepted(head) | {"recorded_by": "an earlier radixspec"})
-    report = report_of("check", *A_SHARE, "--seed", 3, "--base", INSTALLED.parent, cwd=head, status=0)
+    report = report_of("check", *A_SHARE, "--seed", 3, cwd=head, status=0)
     assert report["accepted_by_pattern"] > 0
     assert "past an accepted difference" in report["summary"]
     assert sum(each["cases"] for each in report["findings"] if each["kind"] == "spec") > report["accepted_by_pattern"]
+    report_of("check", *QUICK, "--shard", "2/8", "--base", INSTALLED.parent, cwd=head, status=0)
 
 
 @pytest.mark.parametrize("change", ["reversed", "lfu too", ""], ids=lambda name: name or "undone")

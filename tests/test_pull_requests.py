@@ -175,7 +175,7 @@ def test_diff_tells_a_change_and_a_new_default(tmp_path):
     assert [row["tree"] for row in report["hit_tokens"] if row["base"] != row["head"]] == ["Full+SWA"]
 
 
-def test_mutate_with_a_base_mutates_only_the_change(tmp_path, small_gate):
+def test_mutate_with_a_base_mutates_only_the_change(tmp_path):
     head = scratch_sglang(tmp_path, NEWEST_FIRST._replace(new="if node.key is None:\n    return 0"))
     options = ("--sglang", head, "--base", BASE, "--tiers", "device", "--drivers", "directed", "--jobs", 1)
     report = report_of("mutate", *options, cwd=tmp_path, status=0)

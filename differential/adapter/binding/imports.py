@@ -62,10 +62,14 @@ def _import(
     return SimpleNamespace(**{each: find(name, each, used[each]) for each in wanted})
 
 
+_builtins = vars(builtins) | {"__import__": _import}
+
+
 class _Loader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
-        vars(module)["__builtins__"] = vars(builtins) | {"__import__": _import}
+        vars(module)["__builtins__"] = _builtins
         super().exec_module(module)
+        _builtins.update(vars(builtins), __import__=_import)  # the lifter adds one as it is imported
 
 
 class _Finder:
