@@ -34,6 +34,21 @@ class Edit(NamedTuple):
     new: str
 
 
+class Change(NamedTuple):
+    """A pull request. Each step is an Edit, or a function of the copy."""
+
+    modelled_on: int | None  # the number of a thread in sgl-project/sglang
+    steps: tuple
+
+    def apply(self, copy):
+        for step in self.steps:
+            edit_in(copy, step) if isinstance(step, Edit) else step(copy)
+
+
+def change(modelled_on, *steps):
+    return Change(modelled_on, steps)
+
+
 def writable(copy, file):
     """The copy is links to the installed files, except along the way to those that are changed."""
     path = copy / "sglang" / "srt" / file

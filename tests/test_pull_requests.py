@@ -67,8 +67,8 @@ def test_contract_finding_cannot_be_accepted(tmp_path, small_gate):
 
 def test_harmless_changes_pass_unaided(tmp_path):
     head = scratch_sglang(tmp_path)
-    for change in HARMLESS:
-        change(head)
+    for change in HARMLESS.values():
+        change.apply(head)
     report = report_of("check", "--sglang", head, "--jobs", 1, "--shard", "2/40", cwd=tmp_path, status=0)
     assert report["checks"]["spec"]["excused"] == 0 < report["checks"]["output"]["judged"]
 

@@ -20,6 +20,11 @@ SWAPS: dict[type, type] = {
 NAMES = {"min": "max", "max": "min", "any": "all", "all": "any", "reversed": "list"}
 
 
+class Definition(NamedTuple):
+    owner: ast.ClassDef | None
+    function: ast.FunctionDef
+
+
 class Mutant(NamedTuple):
     line: int  # of the statement
     owner: ast.ClassDef | None
@@ -82,16 +87,16 @@ def _mutants_in(owner: ast.ClassDef | None, function: ast.FunctionDef) -> Iterat
         yield from (Mutant(line, owner, function, node, variant) for variant in variants)
 
 
+def definitions_in(module: ast.Module) -> Iterator[Definition]:
+    for top in module.body:
+        owner = top if isinstance(top, ast.ClassDef) else None
+        yield from (Definition(owner, it) for it in (owner.body if owner else [top]) if isinstance(it, ast.FunctionDef))
+
+
 @cache
 def mutants_of(path: Path) -> list[Mutant]:
     """Always in the same order, so that a mutant is named by its place in the list."""
-    mutants: list[Mutant] = []
-    for top in ast.parse(path.read_bytes()).body:
-        owner = top if isinstance(top, ast.ClassDef) else None
-        for function in owner.body if owner else [top]:
-            if isinstance(function, ast.FunctionDef):
-                mutants += _mutants_in(owner, function)
-    return mutants
+    return [mutant for each in definitions_in(ast.parse(path.read_bytes())) for mutant in _mutants_in(*each)]
 
 
 @cache
@@ -103,17 +108,25 @@ def live_functions(path: Path) -> dict[int, types.FunctionType]:
     return {each.__code__.co_firstlineno: each for each in found if each.__code__.co_filename == str(path)}
 
 
+def first_line_of(function: ast.FunctionDef) -> int:
+    return min([function.lineno, *(it.lineno for it in function.decorator_list)])
+
+
+def code_of(definition: Definition, path: Path, uses_its_class: bool) -> types.CodeType:
+    """To take a live function's place, it must close over its class as that one does."""
+    owner, function = definition.owner, copy.copy(definition.function)
+    function.body = function.body + ast.parse("if False: super" * uses_its_class).body
+    top = ast.copy_location(ast.ClassDef(owner.name, [], [], [function], []), owner) if owner else function
+    module = ast.fix_missing_locations(ast.Module([top], []))
+    code: types.CodeType = compile(module, path, "exec", __future__.annotations.compiler_flag)
+    for scope in (owner, function) if owner else (function,):
+        code = next(item for item in code.co_consts if getattr(item, "co_name", None) == scope.name)
+    return code
+
+
 def plant(path: Path, index: int) -> None:
     mutant = mutants_of(path)[index]
     replacement = ast.copy_location(mutant.replacement, mutant.original)
-    changed: ast.stmt = copy.deepcopy(mutant.function, {id(mutant.original): replacement})
-    if "super()" in ast.unparse(mutant.function):
-        # The new code must close over its class as the old did, even if the mutant drops the only super().
-        changed.body.append(ast.parse("if False: super").body[0])  # type: ignore[attr-defined]
-    if mutant.owner:
-        changed = ast.copy_location(ast.ClassDef(mutant.owner.name, [], [], [changed], []), mutant.owner)
-    module = ast.fix_missing_locations(ast.Module([changed], []))
-    code = compile(module, path, "exec", __future__.annotations.compiler_flag)
-    for scope in (mutant.owner, mutant.function) if mutant.owner else (mutant.function,):
-        code = next(item for item in code.co_consts if getattr(item, "co_name", None) == scope.name)
-    live_functions(path)[code.co_firstlineno].__code__ = code
+    changed = copy.deepcopy(mutant.function, {id(mutant.original): replacement})
+    live = live_functions(path)[first_line_of(mutant.function)]
+    live.__code__ = code_of(Definition(mutant.owner, changed), path, uses_its_class=bool(live.__code__.co_freevars))

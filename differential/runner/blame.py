@@ -1,4 +1,7 @@
-"""Which line of SGLang is likeliest to cause a failure: one that runs when a case fails, and seldom when it passes."""
+"""Which line of SGLang is likeliest to cause a failure.
+
+It is in a function whose change, once undone, takes the failure along. It runs when a case fails, and seldom otherwise.
+"""
 
 from __future__ import annotations
 
@@ -18,11 +21,15 @@ from radixspec.differential.formats.case import Case
 from radixspec.differential.generate.shrink import neighbours
 
 from .messages import Blame, Blamed, Place
+from .reverting import reverted
 from .tracing import SCHEDULER_FILES
 
 NEIGHBOURS = {"directed": 40, "served": 10}
+MOST_REVERTED = 60
+CLEARED, UNTRIED, CONFIRMED = range(3)
 _SUSPECTS = ("srt/mem_cache/", "srt/session/", "srt/managers/cache_controller.py", *SCHEDULER_FILES)
 Line = tuple[str, int, str]
+Function = tuple[str, str]  # its file and its name
 Tracer = Callable[[FrameType, str, object], "Tracer | None"]
 # Runs a case, and says whenever a step begins.
 Runner = Callable[[Case, Callable[[int], None]], Outcome]
@@ -51,7 +58,8 @@ def _traced(package: Path, is_suspect: Callable[[str], bool]) -> Iterator[Trace]
 
     def on_line(frame: FrameType, event: str, _: object) -> Tracer:
         if event == "line":
-            trace.current[frame.f_code.co_filename[len(prefix) :], frame.f_lineno, frame.f_code.co_qualname] = None
+            name = frame.f_code.co_qualname.partition(".<locals>")[0]
+            trace.current[frame.f_code.co_filename[len(prefix) :], frame.f_lineno, name] = None
         return on_line
 
     def on_call(frame: FrameType, event: str, _: object) -> Tracer | None:
@@ -81,6 +89,25 @@ class Spectrum:
         return self.failing[line] / (math.sqrt(self.failures * (self.failing[line] + self.passing[line])) or 1)
 
 
+def _verdicts(task: Blame, package: Path, functions: list[Function], run: Runner) -> dict[Function, int]:
+    """What becomes of the failure when each function alone is as in base."""
+    verdicts, helpers, after = dict.fromkeys(functions, UNTRIED), [], {}
+    broken = {failure.signature for failure in run(task.case, lambda _: None).new}
+    for file, name in functions[:MOST_REVERTED] if task.base else ():
+        with reverted(package / file, Path(task.base or "", file), name) as is_reverted:
+            if not is_reverted:
+                helpers.append((file, name))
+                continue
+            with _traced(package, task.changed.__contains__) as trace:
+                outcome = run(task.case, trace.begin)
+        if outcome.find(task.signature):
+            verdicts[file, name] = CLEARED
+        elif outcome.steps and all(it.signature in broken or it.violation.kind != "contract" for it in outcome.new):
+            verdicts[file, name], after[file, name] = CONFIRMED, {(it[0], it[2]) for it in trace.lines()}
+    # A new function goes with the one that calls it.
+    return verdicts | {it: CONFIRMED for it in helpers if any(it not in ran for ran in after.values())}
+
+
 def likeliest_place(task: Blame, package: Path, run: Runner) -> Blamed:
     """Each run is a sample, and so is each step. Of a change, only its own statements are suspected."""
     runs, steps = Spectrum(), Spectrum()
@@ -99,11 +126,15 @@ def likeliest_place(task: Blame, package: Path, run: Runner) -> Blamed:
 
     own = sample(task.case, task.step)
     suspects = [line for line in own.lines() if not task.changed or line[1] in task.changed[line[0]]]
-    if len({(file, function) for file, _, function in suspects}) > 1:
+    sizes = Counter((file, function) for file, _, function in suspects)
+    verdicts = _verdicts(task, package, list(sizes), run)
+    suspects = [line for line in suspects if verdicts[line[0], line[2]] == max(verdicts.values())]
+    if len(suspects) > 1:
         for case in neighbours(task.case, NEIGHBOURS[task.case.driver]):
             sample(case)
-    if best := max(suspects, key=lambda line: runs.suspicion(line) + steps.suspicion(line), default=None):
+    best = max(suspects, key=lambda it: (runs.suspicion(it) + steps.suspicion(it), sizes[it[0], it[2]]), default=None)
+    if best:
         ran_in = (step for step, lines in own.by_step.items() if best in lines and step <= task.step)
-        place = Place(best[0], best[1], best[2].partition(".<locals>")[0], bool(task.changed))
+        place = Place(*best, bool(task.changed), verdicts[best[0], best[2]] == CONFIRMED)
         return Blamed(place, max(ran_in, default=task.step))
     return Blamed()

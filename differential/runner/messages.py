@@ -19,6 +19,7 @@ class Place(msgspec.Struct, frozen=True):
     line: int
     function: str
     is_changed: bool  # otherwise it is only a weak hint
+    is_confirmed: bool = False  # the failure goes when base's version of the function is put back
 
 
 class Crate(msgspec.Struct):
@@ -99,6 +100,7 @@ class Blame(msgspec.Struct, tag=True):
     cores: tuple[str, ...]
     step: int  # in which things first went wrong
     changed: dict[str, list[int]]  # by file: the statements that differ from base's
+    base: str | None = None  # the folder of its package
 
 
 class Invoke(msgspec.Struct, tag=True):

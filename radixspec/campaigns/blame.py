@@ -43,7 +43,8 @@ class Blamer:
         cores, suspects = tuple(failure.core.split(" and ")), self.suspects
         step = min([each.step for each in outcome.new] + self._first_change(Run(case, record=True, cores=cores)))
         if suspects.statements:
-            blamed = self._blamed(Blame(case, failure.signature, cores, step, suspects.statements))
+            base = str(suspects.base) if suspects.base else None
+            blamed = self._blamed(Blame(case, failure.signature, cores, step, suspects.statements, base))
             if blamed.place:
                 return shown._replace(first_wrong=blamed.step, place=blamed.place)
         constants = (Place(file, lines[0], "the module", True) for file, lines in suspects.outside.items())

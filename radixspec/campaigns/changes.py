@@ -22,6 +22,7 @@ Lines = dict[str, list[int]]  # by file, the first line of each statement
 
 @dataclass
 class Change:
+    base: Path | None = None  # the package that it was made to
     statements: Lines = field(default_factory=dict)  # those in functions
     # By file, for each of these: its line, and then those of the statements before it in its function.
     approaches: dict[str, list[list[int]]] = field(default_factory=dict)
@@ -39,7 +40,7 @@ def package_of(source: Source) -> Path:
 
 
 def change_between(old_package: Path, package: Path, *, only_if_small: bool = False) -> Change:
-    change = Change()
+    change = Change(old_package)
     files = (str(it.relative_to(package)) for it in files_under(package) if it.is_file() and it.suffix not in _NOT_CODE)
     files_changed = [it for it in files if not _is_same(old_package / it, package / it)]
     if only_if_small and len(files_changed) > MOST_FILES_WATCHED:

@@ -70,7 +70,9 @@ def finding_of(shown: Shown, path: Path, version: str, rerun: str, remark: str =
 
 def tell_place(place: Place) -> str:
     lead = "likeliest cause" if place.is_changed else "a weak hint at the cause"
-    return f"{lead}: {place.file}:{place.line}, in {place.function}"
+    return (
+        f"{lead}: {place.file}:{place.line}, in {place.function}" + ", and base's version passes" * place.is_confirmed
+    )
 
 
 def story(known: bool, headline: str, *lines: str) -> str:
