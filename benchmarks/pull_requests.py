@@ -150,10 +150,8 @@ def on_top():
                     yield tell(f"{name}, after {accepted}", not campaign.again(case).new)
                     continue
                 alone = copy_with("on-top", policy, FAULTY[name])
-                (alone / ".radixspec").symlink_to(kept) if kept.exists() else None
-                status, report, _ = radixspec(
-                    "check", "--sglang", alone, "--base", accepted_copy(accepted), "--fail-fast"
-                )
+                shutil.copytree(kept, alone / ".radixspec")
+                status, report, _ = radixspec("check", "--sglang", alone, "--base", kept.parent, "--fail-fast")
                 yield tell(f"{name}, after {accepted}, by the command", status == 1, report)
 
 

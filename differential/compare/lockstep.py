@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -70,6 +70,7 @@ class Lockstep:
         self.compares_cores = True
         self.over = self.raised = False
         self.whole: dict[str, Observation] = {}  # by core: the steps of the operation in progress, as one
+        self.known_in: dict[str, set[str]] = defaultdict(set)  # by core: the known findings of that operation
         self.failing: str | None = None  # the core that failed in it
 
     def start(self, core: str, start: Callable[[str], Deployment]) -> None:
@@ -90,12 +91,17 @@ class Lockstep:
         before = {subject.core: subject.before[0] for subject in self.subjects}
         self.whole = {core: Observation([], state) for core, state in before.items()}
         self.failing = None
+        self.known_in.clear()
         # The spec is drawn also in the step in which a core leaves it.
         draws_spec = self.watch.explain and self._examiners(self.subjects[0])[0].follows_spec
         while not self.over and (looks := self._next_looks(turns, op)):
             self._judge([each.ranks for each in looks], [each.operation for each in looks])
             self.outcome.steps += self.subjects[0].deployment.ranks[0].log.take_activity()
         self.outcome.steps += self.subjects[0].deployment.ranks[0].log.take_activity() and not self.raised
+        only_rust = self.known_in["rust"] - self.known_in["python"]
+        for failure in self.outcome.new if only_rust else ():
+            if (failure.violation.kind, failure.step) == ("parity", self.index):
+                failure.only_rust_shows = min(only_rust)
         if look and not self.raised:
             self._keep(str(op.__struct_config__.tag), before, draws_spec)
         if not self.raised:
@@ -225,6 +231,7 @@ class Lockstep:
             reached.update(ties_broken_differently(*examiners))
         known = next((entry.id for entry in self.watch.known if entry.covers(violation, self.config, reached)), None)
         failure = Failure(violation, self.index, core, known)
+        self.known_in[core].update(filter(None, [known]))
         # Rust may lag behind a checkout's own spec, and that must not hide the same difference in Python.
         earlier = {it.core for it in self.outcome.failures if it.signature == failure.signature}
         if not earlier or (earlier == {"rust"} and core == "python" and violation.kind == "spec"):

@@ -20,6 +20,7 @@ class Failure(Struct):
     step: int  # an index into the case's operations and its ending
     core: str
     known: str | None = None
+    only_rust_shows: str | None = None  # of a difference between the cores: a known finding, in that very operation
 
     @property
     def signature(self) -> str:

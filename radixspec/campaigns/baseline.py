@@ -34,6 +34,10 @@ class Baseline:
         for failure in shared:
             failure.known = INHERITED
 
+    def has_the_same_rust(self, case: Case, head: Runner) -> bool:
+        task = Run(case, record=True, spacing=spacing_for(case), cores=("rust",))
+        return self.target.outcome(task).behaviour == head.outcome(task).behaviour
+
     def has_mended(self, known: str, own: Case, sightings: Sequence[Shown]) -> bool:
         """A base that breaks before it gets as far, as when head is the repair, has not shown that it is free of it."""
         if (outcome := self._plain(own)).find(known):

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
@@ -70,13 +71,19 @@ class Campaign:
             return Run(case, record=True, spacing=spacing_for(case))
         return Run(case, spacing=spacing if spacing and not case.launch else spacing_for(case))
 
-    def sparing_rust(self, cases: list[Case]) -> list[Run]:
-        """A Rust core that is the newest release's binary, or the base's, runs beside Python in only some cases."""
-        about, tasks = self.target.about, list(map(self.task, cases))
+    @cached_property
+    def has_the_released_rust(self) -> bool:
+        """It is the newest release's binary, or the base's, under an adapter that the change leaves alone."""
+        about = self.target.about
         binaries = {(it.about.rust_binary or "").rpartition(" ")[2] for it in self.sides}
-        is_unchanged = len(binaries) == 1 and (self.base or (about.rust_binary or "").startswith("bundled"))
+        is_unchanged = len(binaries) == 1 and bool(self.base or (about.rust_binary or "").startswith("bundled"))
         is_adapter_changed = any(_RUST_ADAPTER in file for file in (*self.change.statements, *self.change.outside))
-        if len(self.target.setup.cores) == 1 or not is_unchanged or is_adapter_changed or "spec" not in about.kinds:
+        return is_unchanged and not is_adapter_changed and "spec" in about.kinds
+
+    def sparing_rust(self, cases: list[Case]) -> list[Run]:
+        """An unchanged Rust core runs beside Python in only some cases."""
+        tasks = list(map(self.task, cases))
+        if len(self.target.setup.cores) == 1 or not self.has_the_released_rust:
             return tasks
         return [
             task
@@ -116,12 +123,21 @@ class Campaign:
                     return
 
     def _review(self, case: Case, outcome: Outcome, fresh: bool) -> bool:
+        self._let_python_mend_first(case, outcome)
         by_pattern = self.acceptance.review(case, outcome, fresh)
         if self.base and outcome.new:
             self.base.mark_inherited(case, outcome, self.target)
         if self.acceptance.set_aside(case, outcome):
             self.report.add_error(self.acceptance.renewal)
         return by_pattern
+
+    def _let_python_mend_first(self, case: Case, outcome: Outcome) -> None:
+        """Rust does what it always did, and that is a known finding. Python is still held to the spec and contracts."""
+        for failure in [failure for failure in outcome.new if failure.only_rust_shows]:
+            if self.has_the_released_rust or (self.base and self.base.has_the_same_rust(case, self.target)):
+                outcome.failures.remove(failure)
+                if (note := f"{failure.only_rust_shows} is mended in Python, and not in Rust") not in self.report.notes:
+                    self.report.notes.append(note)
 
     def again(self, case: Case, layout: int = 0, explain: bool = False) -> Outcome:
         """The case as `replay` judges it, and as the base does."""

@@ -70,9 +70,8 @@ def finding_of(shown: Shown, path: Path, version: str, rerun: str, remark: str =
 
 def tell_place(place: Place) -> str:
     lead = "likeliest cause" if place.is_changed else "a weak hint at the cause"
-    return (
-        f"{lead}: {place.file}:{place.line}, in {place.function}" + ", and base's version passes" * place.is_confirmed
-    )
+    proof = "; the failure goes with base's version of it" * place.is_confirmed
+    return f"{lead}: {place.file}:{place.line}, in {place.function}{proof}"
 
 
 def story(known: bool, headline: str, *lines: str) -> str:

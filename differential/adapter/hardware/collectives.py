@@ -10,7 +10,9 @@ from unittest.mock import patch
 
 import torch
 from sglang.srt.distributed import parallel_state
-from sglang.srt.mem_cache.unified_cache.unified_tree_core import UnifiedTreeNode
+from sglang.srt.mem_cache.unified_cache.unified_tree_core import UnifiedTreeNode, get_and_increase_time_counter
+
+_CLOCKS = get_and_increase_time_counter.__globals__
 
 
 class RanksDisagree(Exception):
@@ -25,6 +27,9 @@ class Baton:
         self.groups_made = [0, 0]
         # Ranks compare a digest of node ids, so each counts its own.
         self.node_counters = [UnifiedTreeNode.counter] * 2
+        # A policy may weigh recency against something else, so each has its own clock too.
+        clock = {name: _CLOCKS[name] for name in get_and_increase_time_counter.__code__.co_names if name in _CLOCKS}
+        self.clocks = [clock, clock]
         self.offer: tuple[str, list[object]] | None = None
 
     def run(self, jobs: Sequence[Callable[[], None]]) -> None:
@@ -53,9 +58,11 @@ class Baton:
     def _take(self, rank: int) -> None:
         self.turns[rank].acquire()
         self.rank, UnifiedTreeNode.counter = rank, self.node_counters[rank]
+        _CLOCKS.update(self.clocks[rank])
 
     def _pass(self, rank: int) -> None:
         self.node_counters[rank] = UnifiedTreeNode.counter
+        self.clocks[rank] = {name: _CLOCKS[name] for name in self.clocks[rank]}
         self.turns[1 - rank].release()
 
     def new_group(self) -> str:
