@@ -2,6 +2,7 @@ import signal
 
 # What the kernel's limits and other programs send. A fault in the cache ends a process in other ways.
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGXCPU, signal.SIGXFSZ)
+NOT_EMULATED = "a kernel cannot be emulated"
 REFUSED_LAUNCH = "support for their launch"  # as a feature that an SGLang lacks
 
 
@@ -30,3 +31,10 @@ def cause_of_death(exit_code: int) -> str:
             "Free some memory, raise the limit or lower --jobs."
         )
     return cause
+
+
+class NoKernel(BaseException):
+    """A kernel does not build, or is not installed. It is no Exception, since SGLang would then fall back to another."""
+
+    def told(self, device: str) -> str:
+        return f"{NOT_EMULATED if device == 'emulated' else 'a CUDA kernel is missing'}: {self}."

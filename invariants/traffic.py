@@ -48,6 +48,7 @@ class Planning(Event):
 class Planned(Event):
     prefilled: list[str]
     decoded: list[str]
+    acks_missed: int = 0  # of copies that had landed before
 
 
 @dataclass

@@ -283,6 +283,9 @@ FAULTS = {
 }
 # Only SGLang's own scheduler runs into these.
 SERVED_FAULTS = {
+    "acks_wait_while_the_server_only_decodes": fault(
+        "host,storage", "transfers-drain",
+        SCHEDULER, "_process_hicache_events", "", "if self.running_reqs and not self.waiting_queue:\n    return"),
     "mixed_batch_loses_its_tracking": fault(
         "device", "content",
         BATCH, "mix_with_running", "prefill_track is not None", "False"),

@@ -29,11 +29,11 @@ kept = [it for it in getattr(self, "kept", ()) if it[1] in self.tree_core.evicta
         Edit(SWA, "redistribute_on_node_split", "host_lru = self", """if parent_cd.value is None:
             parent_cd.host_lock_ref = 0
         host_lru = self""")),
-    "only a finished request tells its floor": change(
+    "a chunk does not tell its new floor": change(
         30845,
-        Edit(SWA, "prepare_for_caching_req", "if self.cache.is_mamba_enabled:", """if not is_finished:
-            insert_params.set_evicted_seqlen(self.component_type, 0)
-        if self.cache.is_mamba_enabled:""")),
+        Edit(SWA, "free_out_of_window_slots", "", """\
+if not req.finished():
+    return self._free_out_of_window_slots(req, pre_len)""")),
     "a chunk frees its window a page further": change(
         29860,
         Edit(CACHE, "_checkpoint_into_tree", "frontier = len(radix_key) - 1", """margin = self.page_size

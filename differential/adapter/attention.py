@@ -37,7 +37,7 @@ class Attention:
         self.order = sorted(
             (layer, component, index) for component, own in stack.layers.items() for index, layer in enumerate(own)
         )
-        self.can_race = bool(stack.config.write_policy) and stack.device == "cpu"
+        self.can_race = bool(stack.config.write_policy)
         if self.can_race and stack.config.mamba:
             states = stack.allocator.state.pool
             states.copy_from, states.clear_slots = (

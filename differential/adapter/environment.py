@@ -11,7 +11,7 @@ from pathlib import Path
 import sglang
 import torch
 
-from radixspec.differential.errors import CannotCheck, NotOffered
+from radixspec.differential.errors import CannotCheck, NoKernel, NotOffered
 from radixspec.differential.formats.config import Config
 from radixspec.differential.formats.launch import Flags, Launch, Model
 from radixspec.differential.runner.messages import Ready, Setup
@@ -40,15 +40,11 @@ def _require_one_tree(loaded: int) -> None:
             raise CannotCheck(f"{name} was imported from {file}, which is outside {LOCATION}. Uninstall that SGLang.")
 
 
-def prepare(setup: Setup) -> Ready:
+def prepare(setup: Setup, gpu: str | None = None) -> Ready:
     quieten()
     if setup.sglang and Path(setup.sglang, "sglang") != LOCATION:
         raise CannotCheck(f"sglang was imported from {LOCATION}, not from {setup.sglang}. Uninstall that SGLang.")
-    hardware = platform.processor() or platform.machine()
-    if setup.device == "cuda":
-        if not torch.cuda.is_available():
-            raise CannotCheck("--device cuda was asked for, and torch sees no CUDA device. Use --device cpu here.")
-        hardware = torch.cuda.get_device_name()
+    hardware = gpu or platform.processor() or platform.machine()
     rust_binary = rust.load(setup.crate) if "rust" in setup.cores else None
     _warm_up(setup)
     if set(setup.tiers) != {"device"}:
@@ -66,13 +62,14 @@ def prepare(setup: Setup) -> Ready:
 
 def _warm_up_a_server(setup: Setup) -> list[str]:
     """Returns its cache's flags."""
-    if "served" not in setup.drivers or setup.device != "cpu" or not release.can_be_served:
+    if "served" not in setup.drivers or setup.device == "cuda" or not release.can_be_served:
         return []
     from .served.launching import cache_flags, launched
 
     # A fault here is for the first case to tell.
     for model in (Model(), Model(window=2, mamba_chunk_size=2)):
-        with suppress(Exception), launched(Launch(Flags(64, 1, max_mamba_cache_size=8), model), "cpu") as start:
+        launch = Launch(Flags(64, 1, max_mamba_cache_size=8), model)
+        with suppress(Exception, NoKernel), launched(launch, setup.torch_device) as start:
             start(setup.cores[0])
     return cache_flags()
 
@@ -81,15 +78,15 @@ def _warm_up(setup: Setup) -> None:
     """Do SGLang's lazy imports before the fork, and see that each core can be had."""
     from .directed.deployment import deployed
 
-    if setup.device != "cpu":
+    if setup.device == "cuda":  # its workers are no forks
         return
     # Building runs no cache logic, so a fault under test cannot hang the server here.
     for config in (Config(window=2, mamba="no_buffer"), Config(page=4, window=4, ring=True)):
-        with deployed(config, "cpu") as start:
+        with deployed(config, setup.torch_device) as start:
             for core in setup.cores:
                 try:
                     start(core)
-                except NotOffered:
+                except (NotOffered, NoKernel):
                     pass
                 except Exception as error:
                     exceptions.as_violation(error)

@@ -14,7 +14,7 @@ from radixspec.differential.formats import operations as ops
 from radixspec.invariants import activities as on
 from radixspec.invariants.observation import NodeView, Observation, Snapshot
 from radixspec.models.events import FREES_ON_DEVICE
-from radixspec.models.state import DEVICE, FULL, MAMBA, SHORT_SWA, SWA, Prefix, Slots
+from radixspec.models.state import DEVICE, FULL, HOST, MAMBA, SHORT_SWA, SWA, Prefix, Slots
 
 from . import release
 from .directed import unified
@@ -46,6 +46,10 @@ class Rank:
         self.transfers: Transfers | Store | None = None
         if self.config.write_policy:
             self.transfers = release.driver(Transfers)(stack, folder, self.log)
+            for component, layers in stack.layers.items() if stack.device != "cpu" and not self.config.ring else ():
+                pool = self.cache.host_pool_group.get_pool(memory.HOST_POOL_NAMES[component])
+                on_device, on_host = (self.lanes[tier, component].addresses for tier in (DEVICE, HOST))
+                kernels.tell_what_is_copied(pool, on_device, on_host, len(layers))
         elif self.config.linker:
             from .directed.linker import Store  # older releases lack what it imports
 

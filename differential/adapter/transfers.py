@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from radixspec.differential.adapter.hardware import kernels, streams
+from radixspec.differential.adapter.hardware import streams
 from radixspec.differential.adapter.record import memory
 from radixspec.differential.adapter.record.log import CallLog
 from radixspec.differential.adapter.record.memory import COMPONENTS_BY_POOL
@@ -50,8 +50,6 @@ class Transfers:
         if self.watches_pipelines and not stack.config.buffer_only:
             self.cache.init_load_back = partial(self._load_back, self.cache.init_load_back)
         self.copies: dict[str, dict[int, dict[str, list[int]]]] = {"write": {}, "load": {}}
-        if stack.device == "cuda":
-            kernels.delay_backups(self.controller)
         self.watch_backend()
         is_watched = stack.config.storage and stack.config.ranks == 1 and self.watches_pipelines
         self.pipelines = Pipelines(stack, log) if is_watched else None
@@ -156,18 +154,22 @@ class Transfers:
             streams.land(ack.finish_event)
         return ack is not None
 
-    def poll(self, check: Callable[[], None]) -> int:
-        """Returns how many landed copies were left unacknowledged. With two ranks, one waits for the other."""
+    def landed_acks(self) -> list[Params]:
+        """The next of each direction. With two ranks one waits for the other, so none is due."""
         controller = self.controller
-        if self.stack.device != "cpu":
-            # Real copies land in real time. Waiting for them here keeps a case repeatable.
-            self.cache.flush_pending_backups()
-            self.land_all()
         acks = (*controller.ack_write_queue[:1], *controller.ack_load_queue[:1]) if self.stack.config.ranks == 1 else ()
-        landed = [ack for ack in acks if streams.has_landed(ack.finish_event)]
-        with self.pipelines.polling() if self.pipelines and controller.enable_storage else nullcontext():
+        return [ack for ack in acks if streams.has_landed(ack.finish_event)]
+
+    def count_untaken(self, acks: list[Params]) -> int:
+        queued = (*self.controller.ack_write_queue, *self.controller.ack_load_queue)
+        return sum(ack is left for ack in acks for left in queued)
+
+    def poll(self, check: Callable[[], None]) -> int:
+        """Returns how many landed copies were left unacknowledged."""
+        landed = self.landed_acks()
+        with self.pipelines.polling() if self.pipelines and self.controller.enable_storage else nullcontext():
             check()
-        return sum(ack is left for ack in landed for left in (*controller.ack_write_queue, *controller.ack_load_queue))
+        return self.count_untaken(landed)
 
     def land_all(self) -> None:
         self.cache.ready_to_load_host_cache()

@@ -176,6 +176,8 @@ class Lockstep:
         self._count_situations([examiner for subject in self.subjects for examiner in subject.examiners])
         self._count_work(seen[0][0])
         for subject, ranks in subjects:
+            taken = {name for examiner in subject.examiners for name in examiner.situations}
+            self.known_in[subject.core].update(name for it, name in FINDINGS.items() if f"deviation: {it}" in taken)
             subject.before, whole = [each.snapshot for each in ranks], self.whole[subject.core]
             whole.calls += ranks[0].calls
             whole.events += ranks[0].events

@@ -33,6 +33,7 @@ class Model(Record, frozen=True):
     window: Size | None = None
     # With Mamba layers: their kernel's chunk. SGLang asks for an inner state by adding 1 to a length, so 1 cannot be.
     mamba_chunk_size: Annotated[int, Meta(ge=2, le=4096)] | None = None
+    heads: Annotated[int, Meta(ge=1, le=128)] = 1  # of 8 bytes each
     torch_native: bool = False  # window layers are read by that backend, and not as the CUDA backends read them
 
 
@@ -79,6 +80,8 @@ class Flags(Record, frozen=True):
     hicache_ratio: Ratio | None = None
     hicache_write_policy: Choice | None = None
     hicache_host_memory_mode: Literal["cache", "buffer_only"] | None = None
+    hicache_io_backend: Literal["direct", "kernel"] | None = None
+    hicache_mem_layout: Literal["page_first_direct", "layer_first", "page_first"] | None = None
     hicache_storage_backend: Literal["file"] | None = None
     hicache_storage_backend_extra_config: StorageOptions | None = None
     hicache_storage_prefetch_policy: Choice | None = None
@@ -106,6 +109,8 @@ _SAME = {
     "track_interval": "mamba_track_interval",
     "checkpoint_level": "hybrid_cache_checkpoints_level",
     "host_ratio": "hicache_ratio",
+    "io_backend": "hicache_io_backend",
+    "host_layout": "hicache_mem_layout",
     "prefetch_policy": "hicache_storage_prefetch_policy",
     "window_interval": "SGLANG_SWA_EVICTION_INTERVAL",
     "early_window_release": "SGLANG_OPT_RELEASE_PREFILL_SWA",
@@ -156,7 +161,7 @@ class Launch(Record, frozen=True):
         values = {name: it for name, it in values.items() if name == EVICTION or name not in self.new_choices}
         own = {field: values[name] for field, name in _SAME.items() if values.get(name) is not None}
         own |= dict.fromkeys(("full_pages", "swa_pages"), flags.max_total_tokens // (flags.page_size or 1))
-        own |= {"window": model.window, "kv_events": bool(flags.kv_events_config)}
+        own |= {"window": model.window, "heads": model.heads, "kv_events": bool(flags.kv_events_config)}
         if model.mamba_chunk_size:
             cap, strategy = values.get("mamba_max_states_per_path"), values.get("mamba_radix_cache_strategy")
             own |= {

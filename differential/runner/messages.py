@@ -45,6 +45,10 @@ class Setup(msgspec.Struct):
     rules: str | None = None  # its own rules of the spec
     tells_all_points: bool = False  # of each case, and not only those that its worker has not told
 
+    @property
+    def torch_device(self) -> str:
+        return "cpu" if self.device == "cpu" else "cuda"
+
 
 class Ready(msgspec.Struct, tag=True):
     tree: Tree

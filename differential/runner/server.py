@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from radixspec.differential.errors import CannotCheck
+from radixspec.differential import devices
+from radixspec.differential.errors import CannotCheck, NoKernel
 from radixspec.differential.formats import names
 from radixspec.differential.formats.repository import OVERRIDE
 
@@ -52,11 +53,12 @@ def load(setup: Setup) -> Ready:
         sys.path.insert(0, setup.sglang)
     tracing.trace(setup.traced)
     names.declared.update(setup.names)
+    gpu = devices.prepare(setup.device) if setup.device != "cpu" else None
     for script in filter(None, [setup.rules, setup.override]):
         runpy.run_path(script)
     from radixspec.differential.adapter import environment
 
-    return environment.prepare(setup)
+    return environment.prepare(setup, gpu)
 
 
 def spawned(setup: Setup, connection: Connection, progress: Progress, last_words: str, step_seconds: float) -> None:
@@ -72,6 +74,8 @@ def _greeting(setup: Setup) -> Ready | Refused:
         return load(setup)
     except CannotCheck as error:
         return Refused(str(error), error.see_log)
+    except NoKernel as error:
+        return Refused(error.told(setup.device))
     except Exception as error:
         frame = next(f for f in reversed(traceback.extract_tb(error.__traceback__)) if not f.filename.startswith("<"))
         if isinstance(error, MemoryError):

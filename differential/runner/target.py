@@ -34,6 +34,11 @@ MOST_QUEUED = 128
 LOG = "server.log"
 # They would strip SGLang's assertions, turn its warnings into errors, or slow it until a step looks like a hang.
 _NOT_INHERITED = ("PYTHONOPTIMIZE", "PYTHONWARNINGS", "PYTHONDEVMODE", "PYTHONINSPECT", "PYTHONTRACEMALLOC")
+# A failed kernel is then reported by the call that launched it. torch.compile's kernels are torch's, not SGLang's.
+_BY_DEVICE = {
+    "cuda": {"CUDA_LAUNCH_BLOCKING": "1", "TORCHDYNAMO_DISABLE": "1"},
+    "emulated": {"TRITON_INTERPRET": "1", "TORCHDYNAMO_DISABLE": "1"},
+}
 _GREETINGS, _ANSWERS = msgspec.json.Decoder(Ready | Refused), msgspec.json.Decoder(Answer)
 Expected = TypeVar("Expected")
 
@@ -163,8 +168,9 @@ def started(setup: Setup) -> Iterator[Target]:
             "OMP_NUM_THREADS": "1",
             "PATH": os.pathsep.join([str(Path(setup.python).parent), os.environ.get("PATH", "")]),  # for ninja
         }
-        if setup.device == "cpu":
+        if setup.device != "cuda":
             environment["CUDA_VISIBLE_DEVICES"] = ""
+        environment |= _BY_DEVICE.get(setup.device, {})
         ours, theirs = socket.socketpair()
         with log.open("wb") as output, theirs:
             server = subprocess.Popen(

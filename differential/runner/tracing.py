@@ -7,8 +7,10 @@ import builtins
 import sys
 import zlib
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from types import CodeType, ModuleType
+from types import CodeType, FrameType, ModuleType
+from typing import Any
 
 # Below the sglang package.
 CORE_FILES = tuple(
@@ -50,6 +52,8 @@ SCHEDULER_FILES = {
 }
 _PROBE = "_radixspec_reached"
 reached: set[int] = set()
+kernels: set[str] = set()  # the emulated ones that ran: Triton's by name, and the others by source file
+_traced: set[str] = set()
 
 
 def point(file: str, line: int, untaken: bool = False) -> int:
@@ -118,5 +122,27 @@ class _Finder:
 
 def trace(files: Collection[str]) -> None:
     """Call it before SGLang is imported."""
+    _traced.update(files)
     setattr(builtins, _PROBE, reached.add)
     sys.meta_path.insert(0, _Finder(files))
+
+
+@contextmanager
+def by_line(path: str) -> Iterator[None]:
+    """For Triton's interpreter, which compiles a kernel again from its source, and so without probes."""
+    file = next((file for file in _traced if path.endswith(f"/sglang/{file}")), None)
+    if file is None or sys.gettrace():
+        yield
+        return
+
+    def on_line(frame: FrameType, event: str, _: object) -> Any:
+        if frame.f_code.co_filename != path:
+            return None
+        reached.add(point(file, frame.f_lineno))
+        return on_line
+
+    sys.settrace(on_line)
+    try:
+        yield
+    finally:
+        sys.settrace(None)

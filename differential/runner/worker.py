@@ -26,7 +26,7 @@ from radixspec.differential.adapter import environment, process
 from radixspec.differential.adapter.record import usage
 from radixspec.differential.compare.lockstep import Watch, run_case
 from radixspec.differential.compare.outcome import FATAL_CHECKS, Failure, Outcome
-from radixspec.differential.errors import CannotCheck, cause_of_death
+from radixspec.differential.errors import CannotCheck, NoKernel, cause_of_death
 from radixspec.differential.formats.case import MOST_OPERATIONS_SEEN_SINGLY, Case, spacing_for, weight_of
 from radixspec.differential.generate.gate import gate_cases, numbered_case
 from radixspec.differential.generate.mutants import live_functions, mutants_of, plant
@@ -59,6 +59,7 @@ from .trials import try_mutant
 STEP_CPU_SECONDS = 3.0
 STEP_CPU_SECONDS_APART = 0.5  # for a hang that is being shrunk
 BLOCKED_FACTOR = 10  # of the CPU limit, for a step that waits and uses no CPU
+_MORE_SECONDS = {"cpu": 0, "emulated": 6, "cuda": 120}
 FATAL_SHRINK_ATTEMPTS = 60
 PADDING = 20_000  # objects, which move the addresses of later ones
 _ALARMS = (signal.SIGPROF, signal.SIGALRM)
@@ -74,13 +75,15 @@ def _log() -> Path:
 class Worker:
     def __init__(self, setup: Setup, step_seconds: float = STEP_CPU_SECONDS) -> None:
         # A CUDA context does not survive a fork.
-        context = multiprocessing.get_context("fork") if setup.device == "cpu" else multiprocessing.get_context("spawn")
+        context = (
+            multiprocessing.get_context("spawn") if setup.device == "cuda" else multiprocessing.get_context("fork")
+        )
         self.setup = setup
         self.progress = context.RawArray(ctypes.c_int, 3)
         self.last_words = tempfile.NamedTemporaryFile(prefix="radixspec-stack-")  # noqa: SIM115
         self.connection, theirs = context.Pipe()
         arguments = (setup, theirs, self.progress, self.last_words.name, step_seconds)
-        self.process = context.Process(target=serve if setup.device == "cpu" else spawned, args=arguments)
+        self.process = context.Process(target=spawned if setup.device == "cuda" else serve, args=arguments)
         self.process.start()
         theirs.close()
 
@@ -163,8 +166,8 @@ class Performer:
 
     def run(self, task: Run, cores: tuple[str, ...], on_step: Callable[[int], None] | None = None) -> Outcome:
         setup = self.setup
-        # Large trees take long to read, and CUDA compiles kernels on first use.
-        limit = self.step_seconds * weight_of(task.case) + 120 * (setup.device != "cpu")
+        # Large trees take long to read, and a GPU's kernels are compiled on first use.
+        limit = self.step_seconds * weight_of(task.case) + _MORE_SECONDS[setup.device]
 
         def starting(step: int, core: str) -> None:
             if on_step:
@@ -173,9 +176,13 @@ class Performer:
             signal.setitimer(signal.ITIMER_PROF, limit)
             signal.setitimer(signal.ITIMER_REAL, limit * BLOCKED_FACTOR)
 
-        watch = Watch(cores, setup.device, setup.known.findings, task.explain, task.record, task.spacing, starting)
+        watch = Watch(
+            cores, setup.torch_device, setup.known.findings, task.explain, task.record, task.spacing, starting
+        )
         try:
             return run_case(task.case, watch)
+        except NoKernel as error:
+            raise CannotCheck(error.told(setup.device)) from None
         finally:
             signal.setitimer(signal.ITIMER_PROF, 0)
             signal.setitimer(signal.ITIMER_REAL, 0)
@@ -186,6 +193,7 @@ class Performer:
             rng = Random(task.layout)
             self.padding = [bytes(rng.randrange(512)) for _ in range(PADDING)][:: rng.randint(2, 5)]
         tracing.reached.clear()
+        tracing.kernels.clear()
         outcome = self.run(task, cores)
         if task.spacing > 1 and outcome.new and len(task.case.ops) <= MOST_OPERATIONS_SEEN_SINGLY:
             # Step by step, a failure is placed and told from known ones. One that then does not show is kept as it was.
@@ -195,6 +203,7 @@ class Performer:
         outcome.seconds = time.process_time() - begun
         outcome.points = tracing.reached - (set() if task.record or self.setup.tells_all_points else self.points_told)
         self.points_told |= outcome.points
+        outcome.kernels |= tracing.kernels
         outcome.methods = set(usage.newly_called)
         usage.newly_called.clear()
         return outcome

@@ -27,6 +27,7 @@ def is_an_ordinary_server():
         and os.environ.get(ADDRESS, "").partition(":")[2] == sys.prefix
         and (os.environ.get("PYTHONHASHSEED"), os.environ.get("CUDA_VISIBLE_DEVICES")) == ("0", "")
         and resource.getrlimit(resource.RLIMIT_DATA)[0] == resource.RLIM_INFINITY
+        and "TRITON_INTERPRET" not in os.environ
         and __debug__
     )
 

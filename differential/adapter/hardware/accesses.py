@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from radixspec.invariants.observation import Access, Race
 
-from .streams import COMPUTE, Stream, current_stream
+from .streams import COMPUTE, Device, Stream, current_stream
 
 
 class Touch(NamedTuple):
@@ -30,6 +30,8 @@ _races: list[tuple[Hashable, Race]] = []
 
 def launch(actor: str, touches: Iterable[Touch], work: Callable[[], None] = lambda: None) -> None:
     """One kernel, on the current stream."""
+    if Device.running:  # a stand-in, in the place of a kernel that was queued already
+        return work()
     stream = current_stream()
     for buffer, tier, rows, writes in touches:
         own = _Open(Access(actor, writes), frozenset(rows), stream, stream.submitted + 1)

@@ -12,6 +12,7 @@ from unittest.mock import patch
 import psutil
 import torch
 from sglang.srt.distributed import parallel_state
+from sglang.srt.layers import sampler
 from sglang.srt.utils import numa_utils
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -30,7 +31,7 @@ def unpinned(make: Callable[..., Result], *arguments: Params, pin_memory: bool =
 
 
 @contextmanager
-def alone() -> Iterator[None]:
+def alone(device: str) -> Iterator[None]:
     """torch's fake backend starts no thread, so a worker can still fork afterwards."""
     start, new_group = torch.distributed.init_process_group, torch.distributed.new_group
     groups: dict[str, Params] = {
@@ -47,7 +48,10 @@ def alone() -> Iterator[None]:
         makers: dict[str, Params] = {
             name: partial(unpinned, getattr(torch, name)) for name in ("zeros", "empty", "tensor")
         }
-        undo.enter_context(patch.multiple(torch, **makers))
+        if device == "cpu":
+            undo.enter_context(patch.multiple(torch, **makers))
+        else:  # the threads of that kernel cooperate, and it has no part in the cache
+            undo.enter_context(patch.object(sampler, "sampler_argmax", partial(torch.argmax, dim=-1)))
         # SGLang's own collections and counts walk the whole heap, and a freeze would keep each case's garbage.
         undo.enter_context(patch.multiple(gc, collect=int, freeze=int, get_freeze_count=int, get_objects=lambda *_: []))
         undo.callback(parallel_state.destroy_distributed_environment)

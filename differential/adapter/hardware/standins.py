@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from importlib import import_module
 from random import Random
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -35,13 +36,21 @@ def _rows(indices: torch.Tensor, page_size: int) -> torch.Tensor:
     return (indices[::page_size, None] + torch.arange(page_size)).flatten()
 
 
+def _across_devices(work: Callable[[], None]) -> Callable[[], None]:
+    def unchecked() -> None:
+        with torch._C.DisableTorchFunction():  # under emulation, indexing may not mix host and device
+            work()
+
+    return unchecked
+
+
 def _copy(
     to_host: bool, device: list[Tensor], rows: Tensor, host: list[Hashable], host_rows: Tensor, work: Callable[[], None]
 ) -> None:
     on_device, on_host = rows.tolist(), host_rows.tolist()
     touches = [Touch(buffer.data_ptr(), DEVICE, on_device, not to_host) for buffer in device]
     touches += [Touch(buffer, HOST, on_host, to_host) for buffer in host]
-    accesses.launch("a copy to the host" if to_host else "a load-back", touches, work)
+    accesses.launch("a copy to the host" if to_host else "a load-back", touches, _across_devices(work))
 
 
 def _all_layers_to_host(
@@ -87,7 +96,7 @@ def _layer_to_layer(
 
     touches = [Touch(buffer.data_ptr(), "source", source_rows.tolist(), False) for buffer in src_layers]
     touches += [Touch(buffer.data_ptr(), "target", target_rows.tolist(), True) for buffer in dst_layers]
-    accesses.launch("a copy between tiers", touches, copy)
+    accesses.launch("a copy between tiers", touches, _across_devices(copy))
 
 
 KERNEL_MODULES = (mha, mla, mamba, memory_pool_host)
@@ -99,25 +108,49 @@ _KERNELS = {
 
 
 @contextmanager
+def _leaving_nothing_pinned() -> Iterator[None]:
+    """A later case's pool may get the same address, which CUDA would refuse. Even a pool that was half built counts."""
+    buffers, register = [], common._cuda_host_register
+
+    def noted(buffer: Tensor, *args: Params, **kwargs: Params) -> None:
+        register(buffer, *args, **kwargs)
+        buffers.append(buffer)
+
+    try:
+        with patch.object(common, "_cuda_host_register", noted):
+            yield
+    finally:
+        torch.cuda.synchronize()
+        for buffer in buffers:
+            common._cuda_host_unregister(buffer)
+
+
+@contextmanager
 def installed(device: str, ring: bool, timing: list[Replacement]) -> Iterator[None]:
     # SGLang keeps 10 GiB free for the rest of a server, which is not here, and which a laptop may not have.
     replacements = [*timing, (base, "HICACHE_HOST_MEMORY_RESERVE_BYTES", 0)]
     if ring:
         replacements.append((unified_kv_gate, "is_unified_kv_triton", lambda: True))
+    module = torch.get_device_module(device)
+    replacements += [(module, name, getattr(streams, name)) for name in ("Stream", "Event", "StreamContext")]
+    replacements += [(module, "stream", streams.StreamContext), (module, "current_stream", streams.current_stream)]
     if device == "cpu":
-        replacements += [(torch.cpu, name, getattr(streams, name)) for name in ("Stream", "Event", "StreamContext")]
         replacements += [
-            (torch.cpu, "stream", streams.StreamContext),
-            (torch.cpu, "current_stream", streams.current_stream),
             (torch.Tensor, "pin_memory", lambda self: self),
             (common, "_cuda_host_register", lambda *args, **kwargs: None),
         ]
+    else:
+        # Queued work keeps its tensors alive.
+        replacements += [(torch.Tensor, "record_stream", lambda *_: None)]
+        replacements += [(streams.Device, "catch_up", torch.cuda.synchronize)]
     accesses.forget()
     with ExitStack() as undo:
         for owner, name, replacement in replacements:
             undo.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, replacement)
-        if device == "cpu":
+        if device != "cpu":
+            undo.enter_context(_leaving_nothing_pinned())
+        if device == "cpu" or hasattr(import_module("sgl_kernel"), "IS_ABSENT"):
             # Without CUDA these modules do not import their kernels at all.
             for module in KERNEL_MODULES:
                 undo.enter_context(patch.dict(vars(module), _KERNELS))

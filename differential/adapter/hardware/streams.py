@@ -1,4 +1,4 @@
-"""CPU stand-ins for CUDA streams and events. A copy runs only when awaited, or when the case lands it.
+"""Stand-ins for CUDA streams and events. A copy runs only when awaited, or when the case lands it.
 
 Each stream also knows what its waits put before its next work, so that a race shows whichever side ran first.
 """
@@ -10,9 +10,14 @@ from collections import deque
 from collections.abc import Callable
 
 
+class Device:
+    running = 0  # how many pieces of queued work are in progress, one within another
+    catch_up: Callable[[], object] = int  # waits for what a real GPU was given outside the queues
+
+
 class Stream:
-    def __init__(self, eager: bool = False, priority: int = 0) -> None:
-        self.eager = eager
+    def __init__(self, device: object = None, priority: int = 0, *, eager: bool = False) -> None:
+        self.eager, self.cuda_stream = eager, id(self)
         self.queue: deque[Callable[[], None]] = deque()
         self.submitted = 0
         self.completed = 0
@@ -28,7 +33,11 @@ class Stream:
     def run_until(self, position: int) -> None:
         while self.completed < position:
             self.completed += 1
-            self.queue.popleft()()
+            Device.running += 1
+            try:
+                self.queue.popleft()()
+            finally:
+                Device.running -= 1
 
     def comes_after(self, other: Stream, position: int) -> bool:
         return other is self or position <= max(other.awaited, self.follows.get(other, 0))
@@ -65,7 +74,7 @@ _entered = _Entered()
 
 
 class Event:
-    def __init__(self, enable_timing: bool = False) -> None:
+    def __init__(self, enable_timing: bool = False, blocking: bool = False) -> None:
         self.stream, self.position = COMPUTE, 0
         self.follows: dict[Stream, int] = {}
 
@@ -81,6 +90,7 @@ class Event:
 
     def synchronize(self) -> None:
         land(self)
+        Device.catch_up()
         for stream, position in self.follows.items():
             stream.awaited = max(stream.awaited, position)
 
@@ -93,14 +103,11 @@ class Event:
 
 def land(event: Event) -> None:
     """Time passes. Unlike a wait, that tells SGLang nothing, and so orders nothing."""
-    if isinstance(event, Event):
-        event.stream.run_until(event.position)
-    else:
-        event.synchronize()  # a real one
+    event.stream.run_until(event.position)
 
 
 def has_landed(event: Event) -> bool:
-    return event.stream.completed >= event.position if isinstance(event, Event) else event.query()
+    return event.stream.completed >= event.position
 
 
 def current_stream(device: object = None) -> Stream:

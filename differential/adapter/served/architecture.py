@@ -35,19 +35,19 @@ def config_of(model: Model) -> dict[str, object]:
     config: dict[str, object] = {
         "architectures": [name_of(model)], "model_type": "llama", "torch_dtype": "bfloat16", "num_hidden_layers": count,
         "vocab_size": VOCABULARY, "eos_token_id": END_OF_TEXT, "max_position_embeddings": CONTEXT_LENGTH,
-        "hidden_size": HEAD_SIZE, "intermediate_size": HEAD_SIZE, "head_dim": HEAD_SIZE,
-        "num_attention_heads": 1, "num_key_value_heads": 1,
+        "hidden_size": HEAD_SIZE * model.heads, "intermediate_size": HEAD_SIZE, "head_dim": HEAD_SIZE,
+        "num_attention_heads": model.heads, "num_key_value_heads": model.heads,
     }  # fmt: skip
     if model.window:
         pattern = [int(layer in layers[SWA]) for layer in range(count)]
         config |= {"is_hybrid_swa": True, "hybrid_layer_pattern": pattern, "sliding_window": model.window}
     if model.mamba_chunk_size:
-        # These sizes make the convolution's state and the recurrent one a stamp each.
+        # These sizes make the convolution's state and the recurrent one a stamp for each head.
         config |= {
             "model_type": "qwen3_next", "mamba_chunk_size": model.mamba_chunk_size,
             "full_attention_interval": count + 1 if model.window else 2, "linear_conv_kernel_dim": 2,
             "linear_key_head_dim": 1, "linear_value_head_dim": 2,
-            "linear_num_key_heads": 1, "linear_num_value_heads": 1,
+            "linear_num_key_heads": model.heads, "linear_num_value_heads": model.heads,
         }  # fmt: skip
     return config
 
@@ -65,10 +65,14 @@ class StandIn(torch.nn.Module):  # type: ignore[misc]
             for layer in range(config.num_hidden_layers)
             if pattern or layer not in recurrent
         }
+        heads = config.num_key_value_heads
         self.attention = torch.nn.ModuleDict(
-            {str(it): RadixAttention(1, HEAD_SIZE, 1.0, 1, it, sliding_window_size=windows[it]) for it in windows}
+            {
+                str(it): RadixAttention(heads, HEAD_SIZE, 1.0, heads, it, sliding_window_size=windows[it])
+                for it in windows
+            }
         )
 
     def forward(self, input_ids: Tensor, positions: Tensor, forward_batch: Batch, **_: Params) -> Params:
-        tokens = torch.tensor(self.compute(input_ids, positions, forward_batch))
+        tokens = torch.tensor(self.compute(input_ids, positions, forward_batch), device=input_ids.device)
         return LogitsProcessorOutput(next_token_logits=torch.nn.functional.one_hot(tokens, VOCABULARY).float())

@@ -104,7 +104,7 @@ class Model:
         gathered = []
 
         def kernel(queries: Tensor, keys: Tensor, *_: Params, **__: Params) -> Tensor:
-            gathered.append(keys.flatten().view(torch.int64).tolist())
+            gathered.append(keys[0, 0].flatten().view(torch.int64).tolist())
             return queries
 
         backend, tag = (
@@ -113,7 +113,7 @@ class Model:
         )
         layer, queries = (
             self.module.attention[str(self.stack.layers[SWA][0])],
-            torch.zeros(tokens, HEAD_SIZE, dtype=torch.bfloat16),
+            torch.zeros(tokens, HEAD_SIZE * self.stack.config.heads, dtype=torch.bfloat16, device=self.stack.device),
         )
         with patch.object(torch_native_backend, "scaled_dot_product_attention", kernel):
             backend.forward(queries, None, None, layer, batch, save_kv_cache=False)

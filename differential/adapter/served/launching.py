@@ -43,12 +43,17 @@ from . import architecture, taps
 from .loop import Loop
 from .server import Served
 
-# What a launch on a CPU needs. None of these decides anything about the cache.
+# What a launch without a model needs. None of these decides anything about the cache.
 FIXED_FLAGS = """
-    --device cpu --attention-backend torch_native --load-format dummy --dtype bfloat16 --skip-tokenizer-init
+    --attention-backend torch_native --load-format dummy --dtype bfloat16 --skip-tokenizer-init
     --log-level error --grammar-backend none --random-seed 0 --host 127.0.0.1 --nccl-port 1 --mem-fraction-static 0.8
     --hicache-io-backend direct --hicache-mem-layout page_first_direct
 """.split()  # noqa: SIM905
+_NO_GRAPHS = ("--disable-decode-cuda-graph", "--disable-prefill-cuda-graph")
+_ON_DEVICE = {
+    "cpu": ["--device", "cpu"],
+    "cuda": ["--device", "cuda", "--sampling-backend", "pytorch", *_NO_GRAPHS],
+}
 _MODELS = tempfile.TemporaryDirectory(prefix="radixspec-")
 _CACHE_GROUPS = ("Memory", "Schedule")
 _CACHE_WORDS = ("radix", "hicache", "mamba", "checkpoints", "thinking-cache", "kv-events")
@@ -96,8 +101,6 @@ def _refusals() -> Iterator[None]:
 @contextmanager
 def launched(launch: Launch, device: str) -> Iterator[Callable[[str], Served]]:
     """Yields a function that starts a core. The cores share what SGLang keeps for each process."""
-    if device != "cpu":
-        raise NotOffered("a served driver for CUDA")
     with ExitStack() as undo:
         folder = Path(undo.enter_context(tempfile.TemporaryDirectory(prefix="radixspec-")))
         for standing_in in (
@@ -111,17 +114,18 @@ def launched(launch: Launch, device: str) -> Iterator[Callable[[str], Served]]:
             patch.object(bootstrap, "init_parallel_runtime", _once(bootstrap.init_parallel_runtime)),
             # SGLang walks sets of requests, whose order follows memory addresses.
             patch.object(Req, "__hash__", lambda request: zlib.crc32(request.rid.encode())),
-            standins.installed("cpu", False, release.timing()),
+            standins.installed(device, False, release.timing()),
             standins.repeatable_addresses(),
-            kernels.watched(launch.config(), "cpu"),
-            machine.alone(),
+            kernels.watched(launch.config(), device),
+            machine.alone(device),
             taps.installed(),
         ):
             undo.enter_context(standing_in)
         undo.callback(reset_context)
         reset_context()
         with _refusals():
-            words = ["--model-path", str(_folder_of(launch.model)), *FIXED_FLAGS, *release.flags_of(launch)]
+            words = ["--model-path", str(_folder_of(launch.model)), *FIXED_FLAGS, *_ON_DEVICE[device]]
+            words += release.flags_of(launch)
             arguments = ServerArgs.from_cli_args(_parser().parse_args(words))
             arguments.resolve_once()
             arguments.check_server_args()
@@ -189,7 +193,15 @@ def _stack_of(launch: Launch, resolved: Arguments, server: Server) -> Stack:
     kinds = {name: TYPES[name] for name in config.settings().components}
     sub_pools, layers = {SWA: SWA} if config.window else {}, architecture.layers_of(launch.model)
     return Stack(
-        config, "cpu", server.req_to_token_pool, allocator.get_kvcache(), allocator, cache, kinds, sub_pools, layers
+        config,
+        server.device,
+        server.req_to_token_pool,
+        allocator.get_kvcache(),
+        allocator,
+        cache,
+        kinds,
+        sub_pools,
+        layers,
     )
 
 

@@ -19,6 +19,7 @@ from radixspec.differential.adapter.rank import Rank
 from radixspec.differential.adapter.record import snapshot
 from radixspec.differential.adapter.record.waiting import Waiting
 from radixspec.differential.adapter.theirs import Adder, Batch, Params, Req, Result, Server
+from radixspec.differential.adapter.transfers import Transfers
 from radixspec.invariants import activities as on
 from radixspec.invariants import traffic
 from radixspec.models import events
@@ -104,6 +105,8 @@ class Taps:
 
     def planning(self, call: Call, *args: Params, **kwargs: Params) -> Result:
         self.after_inputs()
+        transfers = self.rank.transfers if isinstance(self.rank.transfers, Transfers) else None
+        landed = transfers.landed_acks() if transfers else []
         plan = call(*args, **kwargs)
         batch = plan.batch_to_run
         names = [request.rid for request in batch.reqs] if batch else []
@@ -112,7 +115,8 @@ class Taps:
             if batch and batch.forward_mode.is_decode()
             else [it.rid for it in (batch and batch.decoding_reqs) or ()]
         )
-        self.log.note(traffic.Planned([name for name in names if name not in decoded], decoded))
+        missed = transfers.count_untaken(landed) if transfers else 0
+        self.log.note(traffic.Planned([name for name in names if name not in decoded], decoded, missed))
         if not batch:
             self.look("batch")
         return plan
