@@ -34,7 +34,7 @@ def cause_of_death(exit_code: int) -> str:
 
 
 class NoKernel(BaseException):
-    """A kernel does not build, or is not installed. It is no Exception, since SGLang would then fall back to another."""
+    """A kernel does not build, or is not installed. SGLang would catch an Exception, and fall back to another."""
 
     def told(self, device: str) -> str:
         return f"{NOT_EMULATED if device == 'emulated' else 'a CUDA kernel is missing'}: {self}."

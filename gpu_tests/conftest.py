@@ -1,18 +1,17 @@
-"""Every test runs once on CPU and once on CUDA, through the same harness as `radixspec check`."""
+"""Every test runs once on an emulated GPU and once on CUDA, through the same harness as `radixspec check`."""
 
 import platform
+import sys
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
 
 from radixspec.campaigns.campaign import Campaign
+from radixspec.campaigns.targets import acceptance_of, head_of, start
 from radixspec.differential.errors import CannotCheck
 from radixspec.differential.formats.files import write_whole
-from radixspec.differential.formats.known import load_known
-from radixspec.differential.runner.messages import Setup
-from radixspec.differential.runner.target import started
 from radixspec.options import Options
 from radixspec.reports.report import Report
 
@@ -20,53 +19,60 @@ TARGETS = pytest.StashKey[list]()
 
 
 class Bench:
-    """One SGLang on one device. It runs in a server of its own, since torch picks its device once."""
+    """One SGLang on one device, with its checkout's .radixspec/. It has a server of its own."""
 
-    def __init__(self, target, out):
-        self.target, self.out, self.device = target, out, target.setup.device
+    def __init__(self, target, options, acceptance):
+        self.target, self.options, self.acceptance, self.device = target, options, acceptance, options.device
 
     def run(self, *cases):
         report = Report()
         if any(case.config.hashes_pages for case in cases):
             self.target.invoke("hashing:require_page_hashing")
-        options = Options(out=self.out, cores=self.target.setup.cores, device=self.device, fail_fast=True)
-        Campaign(self.target, report, options).run(cases)
+        Campaign(self.target, report, self.options, self.acceptance).run(cases, "gate")
         assert not report.errors, report.errors[0]
+        assert not report.skipped
         return report
 
 
 def pytest_addoption(parser):
     parser.addoption("--require-cuda", action="store_true", help="fail the CUDA variants instead of skipping them")
-    parser.addoption("--cores", default="python,rust", help="the tree cores to run")
+    parser.addoption("--sglang", help="the SGLang under test, as for `radixspec check`")
+    parser.addoption("--cores", default="python,rust", help="the tree cores to run on CUDA")
     parser.addoption("--report", type=Path, help="write the hardware, the versions and the results to this file")
 
 
 @pytest.fixture(scope="session")
-def start(request):
-    def start_on(device, sglang=None, cores=None):
-        cores = cores or tuple(request.config.getoption("--cores", "python,rust").split(","))
-        # Page hashing needs a compiler, so only the tests that use it ask for it.
-        return started(
-            Setup(sglang and str(sglang), cores, device, ("device",), 1, load_known(), drivers=("directed",))
-        )
+def bench_on(request):
+    @contextmanager
+    def started(device, **given):
+        option = request.config.getoption
+        usual = {
+            "sglang": option("--sglang", None),
+            "cores": tuple(option("--cores", "python,rust").split(",")) if device == "cuda" else ("python",),
+            "out": report.parent if (report := option("--report", None)) else Path("out"),
+            "python": Path(sys.executable),
+        }
+        # Page hashing needs OpenSSL's headers, so only the tests that use it ask for it.
+        options = Options(**usual | given, device=device, tiers=("device",), jobs=1, fail_fast=True)
+        with start(options, head := head_of(options)) as target:
+            yield Bench(target, options, acceptance_of(options, head))
 
-    return start_on
+    return started
 
 
-@pytest.fixture(scope="session", params=["cpu", "cuda"])
-def bench(request, start):
+@pytest.fixture(scope="session", params=["emulated", "cuda"])
+def bench(request, bench_on):
     with ExitStack() as running:
         try:
-            target = running.enter_context(start(request.param))
-            about = target.about
+            bench = running.enter_context(bench_on(request.param))
+            about = bench.target.about
         except CannotCheck as error:
             if "no CUDA device" in str(error) and not request.config.getoption("--require-cuda", False):
                 pytest.skip("torch sees no CUDA device")
             raise
         line = f"{request.param}: {about.hardware}; sglang {about.tree.version}, torch {about.torch}"
-        request.config.stash.setdefault(TARGETS, []).append(f"{line}; cores {', '.join(target.setup.cores)}")
-        report = request.config.getoption("--report", None)
-        yield Bench(target, report.parent if report else Path("out"))
+        request.config.stash.setdefault(TARGETS, []).append(f"{line}; cores {', '.join(bench.options.cores)}")
+        yield bench
 
 
 def pytest_terminal_summary(terminalreporter, config):

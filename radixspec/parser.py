@@ -80,7 +80,7 @@ _SHARED: dict[str, dict[str, object]] = {
     "--python": _option("EXE", _path, "run SGLang in this interpreter, which needs no radixspec"),
     "--cores": _option("LIST", partial(_some_of, CORES), "default: python,rust"),
     "--rust-crate": _option("DIR", _path, "build this crate with maturin, as the Rust core"),
-    "--device": {"choices": ("cpu", "cuda"), "help": "default: cpu"},
+    "--device": {"choices": ("cpu", "emulated", "cuda"), "help": "default: cpu; emulated: CUDA's code, on the CPU"},
     "--known": _option("FILE", _path, "more known findings", "append"),
     "--strike": _option("ID", _text, "treat this known finding as a new one", "append"),
     "--tiers": _option("LIST", partial(_some_of, TIERS), f"of {','.join(TIERS)}"),
@@ -107,8 +107,8 @@ _SEARCH = f"{_TARGET} --tiers --jobs --fail-fast --out --junit --markdown"
 def parse(arguments: Sequence[str]) -> Options:
     given = vars(_parser().parse_args(arguments))
     kind: Callable[..., Options] = given.pop("kind")
-    if given.get("device", "cpu") != "cpu" and "served" in given.setdefault("drivers", DRIVERS[:1]):
-        raise CannotCheck("the served driver runs on the CPU only. Leave --drivers or --device out.")
+    if given.get("device") == "emulated" and "rust" in given.setdefault("cores", CORES[:1]):
+        raise CannotCheck("the Rust core makes real CUDA tensors, so it cannot be emulated. Use --cores python.")
     fields = given | {name: tuple(value) for name, value in given.items() if isinstance(value, list)}
     return kind(**fields)
 

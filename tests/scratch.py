@@ -49,9 +49,9 @@ def change(modelled_on, *steps):
     return Change(modelled_on, steps)
 
 
-def writable(copy, file):
+def writable(copy, file, below="srt"):
     """The copy is links to the installed files, except along the way to those that are changed."""
-    path = copy / "sglang" / "srt" / file
+    path = copy / "sglang" / below / file
     for step in [*reversed(path.relative_to(copy).parents[:-1]), path.relative_to(copy)]:
         link = copy / step
         if link.is_symlink():
@@ -64,6 +64,14 @@ def writable(copy, file):
             else:
                 link.write_bytes(original.read_bytes())
     return path
+
+
+def rewrite_kernel(copy, file, old, new):
+    """The first `old` of a file below sglang/kernels."""
+    path = writable(copy, file, "kernels")
+    source = path.read_text()
+    assert old in source, f"{file} has no {old!r}"
+    path.write_text(source.replace(old, new, 1))
 
 
 def scratch_sglang(folder, *edits):

@@ -30,6 +30,8 @@ LAYERS = [
     "differential.runner.store",
     "differential.runner.trees",
     "differential.runner.messages",
+    "differential.runner.tracing",
+    "differential.devices",
     "differential.adapter",
     "differential.compare",
     "differential.runner",
@@ -40,7 +42,8 @@ LAYERS = [
     "",
 ]
 # By package: the layers that may import it.
-CONFINED = {"sglang": {"differential.adapter"}, "torch": {"differential.adapter"}, "z3": {"invariants.proofs"}}
+CONFINED = dict.fromkeys(("sglang", "torch", "triton"), frozenset(["differential.adapter", "differential.devices"]))
+CONFINED["z3"] = {"invariants.proofs"}
 
 
 def layer_of(module):

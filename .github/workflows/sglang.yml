@@ -143,7 +143,7 @@ jobs:
       - run: |
           python3 -m pip install --target "$RUNNER_TEMP/radixspec" "./radixspec[pytest]"
           echo "PYTHONPATH=$PWD/sglang/python:$RUNNER_TEMP/radixspec" >> "$GITHUB_ENV"
-      - run: OUT="$PWD/out" radixspec/scripts/test-gpu --cores "$CORES"
+      - run: OUT="$PWD/out" radixspec/scripts/test-gpu --cores "$CORES" --sglang "$PWD/sglang"
       - if: always()
         run: cat out/gpu-report.md >> "$GITHUB_STEP_SUMMARY"
       - if: always()

@@ -31,6 +31,9 @@ class Deployment(Protocol):
 
 def deployed(setting: Config | Launch, device: str) -> AbstractContextManager[Callable[[str], Deployment]]:
     """Yields a function that starts a core."""
+    page = (setting if isinstance(setting, Config) else setting.config()).page
+    if device != "cpu" and page & (page - 1):
+        raise NotOffered("CUDA kernels for a page size that is no power of two")
     if isinstance(setting, Config):
         return deployment.deployed(setting, device)
     if not release.can_be_served:

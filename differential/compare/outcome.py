@@ -39,9 +39,7 @@ class Outcome(Struct):
     judged: dict[str, int] = field(default_factory=dict)  # by check: how often it gave a verdict
     excused: dict[str, int] = field(default_factory=dict)  # by check: how often it had cause to give none
     situations: dict[str, int] = field(default_factory=dict)
-    kernels: set[str] = field(
-        default_factory=set
-    )  # the transfer kernels that ran; if emulated, also Triton's, and the C++ files
+    kernels: set[str] = field(default_factory=set)  # those that ran, and the files of emulated C++ ones
     hit_tokens: int = 0
     skipped: str = ""  # the feature that the target lacks
     seconds: float = 0.0  # of CPU

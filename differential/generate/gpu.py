@@ -1,4 +1,4 @@
-"""Cases for a GPU, real or emulated: ordinary ones with rows that its kernels take, and shapes that fill their loops."""
+"""Cases for a real or emulated GPU: ordinary ones with rows that its kernels take, and shapes that fill their loops."""
 
 from __future__ import annotations
 
@@ -7,11 +7,13 @@ from contextlib import suppress
 from functools import cache
 from random import Random
 
-from msgspec.structs import replace
+from msgspec import convert
+from msgspec.structs import asdict, replace
 
 from radixspec.differential.formats import operations as ops
 from radixspec.differential.formats.case import Case, make_case
 from radixspec.differential.formats.config import DRIVERS, TIERS, Config
+from radixspec.differential.formats.launch import Flags, Launch, Model
 
 from .gate import Names, generated, in_scope
 
@@ -24,7 +26,7 @@ ROUTES = (
     ("direct", "layer_first"),
 )
 DTYPES = ("bfloat16", "float16", "float8_e4m3fn")
-GENERATED = {"directed": 110, "served": 12}
+GENERATED = {"directed": 140, "served": 20}
 _FIRST_NUMBER = 1 << 29  # beyond those of the CPU's gate
 
 
@@ -39,10 +41,10 @@ def for_a_gpu(case: Case, rng: Random) -> Case:
     config = replace(config, head_bytes=ROW_BYTES)
     changes: list[dict[str, object]] = [{"dtype": rng.choice(DTYPES)}] * (not config.unified)
     changes += [{"io_backend": backend, "host_layout": layout}] * bool(config.write_policy)
-    changes += [{"attention": "mla"}] * (rng.random() < 0.3) + [{"first_layer": 5}] * (rng.random() < 0.3)
+    changes += [{name: value} for name, value in (("attention", "mla"), ("first_layer", 5)) if rng.random() < 0.3]
     for change in changes:
         with suppress(ValueError):  # not every pool takes each
-            config = Config(**{name: getattr(config, name) for name in config.__struct_fields__} | change)
+            config = convert(asdict(config) | change, Config)
     return make_case(config, *case.ops)
 
 
@@ -73,33 +75,44 @@ def _batch(config: Config, requests: int) -> Case:
     return make_case(config, ops.Admit(tuple(prompts)), ops.Decode(names, (1,) * min(config.page, 2)))
 
 
-def _copying(route: int = 0, **options: object) -> Config:
+def _turns(page: int, lengths: tuple[int, ...]) -> Case:
+    """Only a streaming session's prefill starts within a page. Two of them take their turns together."""
+    flags = Flags(64 * page, 4, page_size=page, enable_streaming_session=True)
+    case: list[ops.Op] = [ops.Open(session, streaming=True) for session in "ab"]
+    for turn, length in enumerate(lengths):
+        for more, session in enumerate("ab"):
+            case.append(ops.Generate(f"{session}{turn}", ops.Key((2 + more,) * (length + more)), 2, session=session))
+        case.append(ops.Settle())
+    return make_case(Launch(flags, Model(heads=ROW_BYTES // Config().head_bytes)), *case)
+
+
+def copying(route: int = 0, **options: object) -> Config:
     usual = {"page": 2, "head_bytes": ROW_BYTES, "write_policy": "write_through"}
-    return Config(**usual | dict(zip(("io_backend", "host_layout"), ROUTES[route], strict=True)) | options)  # type: ignore[arg-type]
+    return convert(usual | dict(zip(("io_backend", "host_layout"), ROUTES[route], strict=True)) | options, Config)
 
 
-def _usual_shapes() -> Iterator[Case]:
-    states = {"mamba": "extra_buffer", "checkpoint_level": 3}
-    # More tokens than the copy kernels have workers, and more pages than are staged at once.
-    yield round_trip(_copying(1, page=8, full_pages=80), 600)
-    yield round_trip(_copying(0, full_pages=80, write_policy="write_back", dtype="float8_e4m3fn"), 140)
-    yield round_trip(_copying(0, window=3, first_layer=5, **states), 8)
-    yield round_trip(_copying(0, attention="mla", dtype="float16"), 8)
-    yield round_trip(_copying(1, attention="mla", write_policy="write_back"), 8)
-    yield _batch(_copying(page=4, window=5, rows=8, full_pages=48, swa_pages=48), 7)
-
-
-def _large_shapes() -> Iterator[Case]:
-    # The kernels move 8 bytes a thread in rows of 1 KiB, and 4 in wider ones. A Mamba state goes 16 KiB at a time.
-    yield round_trip(_copying(0, heads=4, full_pages=8), 6)
-    wide = {"heads": 24, "head_bytes": 2048, "full_pages": 6, "page": 1, "host_ratio": 1.5, "states": 6, "rows": 1}
-    yield round_trip(_copying(0, mamba="no_buffer", checkpoint_level=3, **wide), 3)
-    # On compute capability 9 and later, these pages go through TMA, to the host and back.
-    yield round_trip(_copying(1, page=128, full_pages=4), 256)
-    yield round_trip(_copying(1, page=128, full_pages=4, attention="mla"), 256)
+_STATES = {"mamba": "extra_buffer", "checkpoint_level": 3}
+_WIDE = {"heads": 24, "head_bytes": 2048, "full_pages": 12, "page": 1, "states": 10, "rows": 2}
+# These reach each copy kernel and the allocator's, with one size of row.
+_FEW_SHAPES = {
+    "more tokens than workers": round_trip(copying(1, page=8, full_pages=80), 600),
+    "more pages than are staged": round_trip(copying(full_pages=80, write_policy="write_back", dtype=DTYPES[2]), 140),
+    "every component": round_trip(copying(0, window=3, first_layer=5, **_STATES), 8),
+    "MLA by page": round_trip(copying(attention="mla", dtype="float16"), 8),
+    "MLA by layer": round_trip(copying(1, attention="mla", write_policy="write_back"), 8),
+    "a batch": _batch(copying(page=4, window=5, rows=8, full_pages=48, swa_pages=48), 7),
+}
+SHAPES = _FEW_SHAPES | {
+    "prefills that start within a page": _turns(8, (1, 1, 14, 3, 6)),
+    "8 bytes for a thread": round_trip(copying(heads=4, full_pages=8), 6),
+    "states of three times 16 KiB": round_trip(copying(0, mamba="no_buffer", checkpoint_level=3, **_WIDE), 3),
+    # From compute capability 9 on, these go through TMA in both directions.
+    "pages for TMA": round_trip(copying(1, page=128, full_pages=4), 256),
+    "MLA pages for TMA": round_trip(copying(1, page=128, full_pages=4, attention="mla"), 256),
     # The allocator's kernels work in blocks of 256 requests and of 4,096 tokens.
-    yield _batch(Config(page=2, head_bytes=ROW_BYTES, rows=260, full_pages=1100), 258)
-    yield make_case(Config(page=16, head_bytes=ROW_BYTES, full_pages=280), _served("long", (1,) * 4200))
+    "two blocks of requests": _batch(Config(page=2, head_bytes=ROW_BYTES, rows=260, full_pages=1100), 258),
+    "two blocks of tokens": make_case(Config(page=16, head_bytes=ROW_BYTES, full_pages=280), _served("r", (1,) * 4200)),
+}
 
 
 def _generated(seed: int, driver: str, count: int) -> Iterator[Case]:
@@ -109,11 +122,10 @@ def _generated(seed: int, driver: str, count: int) -> Iterator[Case]:
 
 @cache
 def few_gpu_cases(tiers: Names, drivers: Names = DRIVERS) -> list[Case]:
-    """They reach each copy kernel and the allocator's, with one size of row."""
-    return [case for case in _usual_shapes() if in_scope(case, tiers, drivers)]
+    return [case for case in _FEW_SHAPES.values() if in_scope(case, tiers, drivers)]
 
 
 @cache
 def gpu_cases(seed: int, tiers: Names, drivers: Names = DRIVERS) -> list[Case]:
     drawn = (case for driver in drivers for case in _generated(seed, driver, GENERATED[driver]))
-    return [case for case in (*_usual_shapes(), *_large_shapes(), *drawn) if in_scope(case, tiers, drivers)]
+    return [case for case in (*SHAPES.values(), *drawn) if in_scope(case, tiers, drivers)]

@@ -74,16 +74,14 @@ def _log() -> Path:
 
 class Worker:
     def __init__(self, setup: Setup, step_seconds: float = STEP_CPU_SECONDS) -> None:
-        # A CUDA context does not survive a fork.
-        context = (
-            multiprocessing.get_context("spawn") if setup.device == "cuda" else multiprocessing.get_context("fork")
-        )
+        spawns = setup.device == "cuda"  # its context does not survive a fork
+        context = multiprocessing.get_context("spawn") if spawns else multiprocessing.get_context("fork")
         self.setup = setup
         self.progress = context.RawArray(ctypes.c_int, 3)
         self.last_words = tempfile.NamedTemporaryFile(prefix="radixspec-stack-")  # noqa: SIM115
         self.connection, theirs = context.Pipe()
         arguments = (setup, theirs, self.progress, self.last_words.name, step_seconds)
-        self.process = context.Process(target=spawned if setup.device == "cuda" else serve, args=arguments)
+        self.process = context.Process(target=spawned if spawns else serve, args=arguments)
         self.process.start()
         theirs.close()
 

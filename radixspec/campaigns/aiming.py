@@ -5,6 +5,7 @@ from random import Random
 
 from radixspec.differential.formats.case import Case, weight_of
 from radixspec.differential.generate.gate import SEEDS_PER_RUN, driver_of, generated
+from radixspec.differential.generate.gpu import for_a_gpu
 from radixspec.differential.generate.variation import vary
 from radixspec.differential.runner.tracing import point
 
@@ -13,6 +14,7 @@ from .campaign import Campaign
 EFFORT = 300  # in directed cases. It is a count and not a time, so that the verdict repeats.
 ROUNDS = 3
 COSTS = {"directed": 1, "served": 3}
+GPU_COST = 4
 _FIRST_NUMBER = SEEDS_PER_RUN // 2  # beyond the gate's own
 
 
@@ -32,9 +34,9 @@ class Aim:
             self.reaching[each].append(case)
 
     def run(self) -> None:
-        rng = Random(f"aim {self.options.seed} {self.options.shard}")
+        rng, on_cpu = Random(f"aim {self.options.seed} {self.options.shard}"), self.options.device == "cpu"
         for _ in range(ROUNDS if self.approaches else 0):
-            cases, left = [], EFFORT // ROUNDS // self.options.shard.of
+            cases, left = [], EFFORT // ROUNDS // self.options.shard.of // (1 if on_cpu else GPU_COST)
             parents = [next(filter(None, map(self.reaching.get, it)), []) for it in self.approaches]
             # A statement that few cases reach, or none, gets the most. One in a function that none enters gets little.
             weights = [
@@ -49,4 +51,5 @@ class Aim:
 
     def _fresh(self, rng: Random) -> Case:
         number = _FIRST_NUMBER + rng.randrange(1 << 30)
-        return generated(number, self.options.seed, self.options.tiers, driver_of(number, self.options.drivers))
+        case = generated(number, self.options.seed, self.options.tiers, driver_of(number, self.options.drivers))
+        return case if self.options.device == "cpu" else for_a_gpu(case, rng)

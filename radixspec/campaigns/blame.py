@@ -15,6 +15,7 @@ from radixspec.reports.story import Shown
 
 from .changes import Change, change_between, package_of
 
+MOST_WEIGHT = 2
 MOST_BLAMED = 6  # findings of one run, since each takes seconds
 
 
@@ -37,18 +38,19 @@ class Blamer:
     def pointed(self, shown: Shown, outcome: Outcome) -> Shown:
         case, failure = shown.case, shown.failure
         is_fatal = failure.violation.check in FATAL_CHECKS  # its details say where the process was
-        if self.blamed >= MOST_BLAMED or weight_of(case) > 1 or spacing_for(case) > 1 or is_fatal:
+        if self.blamed >= MOST_BLAMED or weight_of(case) > MOST_WEIGHT or spacing_for(case) > 1 or is_fatal:
             return shown
         self.blamed += 1
         cores, suspects = tuple(failure.core.split(" and ")), self.suspects
         step = min([each.step for each in outcome.new] + self._first_change(Run(case, record=True, cores=cores)))
+        kernel = next((place for file, place in suspects.kernels.items() if file in outcome.kernels), None)
         if suspects.statements:
             base = str(suspects.base) if suspects.base else None
             blamed = self._blamed(Blame(case, failure.signature, cores, step, suspects.statements, base))
-            if blamed.place:
+            if blamed.place and (blamed.place.is_confirmed or not kernel):
                 return shown._replace(first_wrong=blamed.step, place=blamed.place)
         constants = (Place(file, lines[0], "the module", True) for file, lines in suspects.outside.items())
-        place = next(constants, None) or self._blamed(Blame(case, failure.signature, cores, step, {})).place
+        place = kernel or next(constants, None) or self._blamed(Blame(case, failure.signature, cores, step, {})).place
         return shown._replace(first_wrong=step, place=place)
 
     def _first_change(self, task: Run) -> list[int]:

@@ -34,7 +34,7 @@ RUST_EVERY = 4
 _RUST_ADAPTER = "rust_tree_core/"
 # A fresh case is one that `accept` never saw. A saved one may be there for the crash that ends it.
 # An aimed one is fresh too, and varies a case that came near the change.
-Origin = Literal["fresh", "aimed", "gate", "saved"]
+Origin = Literal["fresh", "aimed", "gate", "saved", "emulated"]
 
 
 class Campaign:
@@ -147,7 +147,9 @@ class Campaign:
         return outcome
 
     def _take(self, case: Case, outcome: Outcome, origin: Origin) -> None:
-        if origin == "aimed":
+        if origin == "emulated":
+            outcome.failures = [failure for failure in outcome.failures if failure.violation.kind != "spec"]
+        elif origin == "aimed" or (origin == "gate" and self.options.device != "cpu"):  # `accept` never saw these
             self.report.accepted_by_pattern += self.acceptance.leave_to_the_contracts(outcome)
         self.report.accepted_by_pattern += self._review(case, outcome, origin == "fresh")
         self.on_points(case, outcome.points)
@@ -223,7 +225,7 @@ def campaign_on(
         )
     campaign = Campaign(target, report, options, acceptance, base)
     campaign.change = change or Change()
-    if options.command != "diff" and options.device == "cpu":
+    if options.command != "diff" and options.device != "cuda":
         campaign.findings.blamer = Blamer(target, base.target if base else None, change if base else None)
     try:
         yield campaign

@@ -30,7 +30,7 @@ def one_case(options: Given, path: Path) -> tuple[Case, Given]:
 
 def saved_cases(options: Options, head: Source, report: Report) -> list[Case]:
     """The bundled ones and the user's, of every tier. The report counts those of the user's that will not be run."""
-    cases = [load_case(path) for path in files_under(BUNDLED_CASES)]
+    cases = [load_case(path) for path in files_under(BUNDLED_CASES) if options.device == "cpu"]
     passed_over: Counter[str] = Counter()
     for folder in filter(None, [kept(head, repository.CASES), *options.cases]):
         if not folder.is_dir():

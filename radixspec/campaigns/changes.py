@@ -3,6 +3,7 @@
 import ast
 import difflib
 import filecmp
+import re
 import subprocess
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -11,11 +12,14 @@ from pathlib import Path
 from radixspec.differential.errors import CannotCheck
 from radixspec.differential.formats.files import files_under
 from radixspec.differential.runner import tracing
+from radixspec.differential.runner.messages import Place
 from radixspec.differential.runner.sources import Source
 
 MOST_FILES_WATCHED = 150  # past that, as between releases, only those of the cache and the scheduler
 _CACHE_CODE = ("srt/mem_cache/", "srt/managers/cache_controller.py", *tracing.SCHEDULER_FILES)
 _NOT_CODE = (".md", ".pyc", ".so")  # the report names the Rust binary by itself
+_CPP = (".cuh", ".cu", ".h")
+_CPP_FUNCTION = re.compile(r"\b(?:void|auto|bool|uint\w+)\s+(\w+)\(")
 _WHERE = "import importlib.util as u; print(u.find_spec('sglang').submodule_search_locations[0])"
 Lines = dict[str, list[int]]  # by file, the first line of each statement
 
@@ -28,6 +32,11 @@ class Change:
     approaches: dict[str, list[list[int]]] = field(default_factory=dict)
     outside: Lines = field(default_factory=dict)  # assignments that run at import
     unwatched: list[str] = field(default_factory=list)  # files, such as kernels
+    kernels: dict[str, Place] = field(default_factory=dict)  # by file of C++: where its change begins
+
+    @property
+    def files(self) -> list[str]:
+        return [*self.statements, *self.outside, *self.unwatched]
 
 
 def package_of(source: Source) -> Path:
@@ -52,6 +61,8 @@ def change_between(old_package: Path, package: Path, *, only_if_small: bool = Fa
             _add(change, file, package / file, old.read_bytes() if old else b"")
         else:
             change.unwatched.append(file)
+        if file.endswith(_CPP) and len(files_changed) <= MOST_FILES_WATCHED and (old_package / file).is_file():
+            _add_kernel(change, file, *((it / file).read_bytes().splitlines() for it in (old_package, package)))
     return change
 
 
@@ -81,6 +92,12 @@ def _add(change: Change, file: str, path: Path, old: bytes) -> None:
     change.outside |= {file: outside} if outside else {}
 
 
+def _add_kernel(change: Change, file: str, old: list[bytes], new: list[bytes]) -> None:
+    if line := min(_lines_touched(old, new), default=0):
+        functions = _CPP_FUNCTION.findall(b"\n".join(new[:line]).decode(errors="replace"))
+        change.kernels[file] = Place(file, line, functions[-1] if functions else "the file", True)
+
+
 def _lines_touched(old: list[bytes], new: list[bytes]) -> set[int]:
     """Where code was only deleted, the lines on either side stand for it."""
     lines: set[int] = set()
@@ -93,7 +110,7 @@ def _lines_touched(old: list[bytes], new: list[bytes]) -> set[int]:
 
 
 def _is_code(line: bytes) -> bool:
-    return line.strip()[:1] not in (b"", b"#")
+    return bool(line.strip()) and not line.lstrip().startswith(b"#")
 
 
 def unexecuted(changed: Lines, points: Collection[int]) -> Lines:

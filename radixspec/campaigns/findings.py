@@ -60,7 +60,7 @@ class Findings:
 
     def layouts(self, case: Case, runs: int, fatal: bool = False) -> range:
         """Fewer where each run takes seconds. On CUDA a new worker must import SGLang."""
-        is_slow = fatal or weight_of(case) > 1 or self.target.setup.device != "cpu"
+        is_slow = fatal or weight_of(case) > 1 or self.target.setup.device == "cuda"
         return range(1, 1 + (runs // RUNS_TO_CONFIRM if is_slow else runs))
 
     def pointed(self, shown: Shown, outcome: Outcome) -> Shown:

@@ -10,10 +10,12 @@ from radixspec.campaigns.aiming import Aim
 from radixspec.campaigns.baseline import Baseline
 from radixspec.campaigns.campaign import Campaign, campaign_on
 from radixspec.campaigns.cases import saved_cases
+from radixspec.campaigns.emulation import Emulation
 from radixspec.campaigns.targets import acceptance_of, base_of, head_of, identify_run, start
 from radixspec.differential.formats.case import Case, load_case
 from radixspec.differential.formats.files import digest_of
 from radixspec.differential.generate.gate import distilled_cases, generated_cases, in_scope
+from radixspec.differential.generate.gpu import gpu_cases
 from radixspec.differential.generate.novelty import cases_for
 from radixspec.differential.runner.sources import Source
 from radixspec.options import Options
@@ -44,13 +46,16 @@ def gate_run(
             baseline = Baseline(running.enter_context(start(options, base, is_base=True)), acceptance_of(options, base))
         # All this is done while SGLang is imported.
         entries = {entry.id: load_case(Path(entry.case)) for entry in target.setup.known.findings}
+        on_cpu = options.device == "cpu"
         saved = [
             case
-            for case in dict.fromkeys([*saved, *entries.values()])
+            for case in dict.fromkeys([*saved, *(entries.values() if on_cpu else ())])
             if in_scope(case, options.tiers, options.drivers)
         ]
+        for_kernels = [case for case in saved if on_cpu and case.config.io_backend == "kernel"]
+        saved = [case for case in saved if case not in for_kernels]
         fixed, fresh = _generated(options, acceptance)
-        proofs = proofs_for(options, thorough=False) if options.device == "cpu" and is_first else None
+        proofs = proofs_for(options, thorough=False) if on_cpu and is_first else None
 
         campaign = running.enter_context(campaign_on(target, report, options, acceptance, baseline, change))
         aim = Aim(campaign)
@@ -59,8 +64,13 @@ def gate_run(
             identify_run(report, target, {"head": head} | ({"base": base} if base else {}))
         if baseline and baseline.target.about.tree.folder == target.about.tree.folder:
             report.notes.append("base and head are one tree, so nothing that it does can be new")
-        if options.device != "cpu":
+        if not on_cpu:
             report.notes.append("the proofs run only with --device cpu")
+        emulation = None
+        if on_cpu and is_first and "python" in options.cores and "spec" in target.about.kinds:
+            emulation = Emulation(campaign, running, head, base, for_kernels)
+        elif for_kernels and is_first:
+            report.passed_over["saved cases of the kernel backend, which need the Python core"] = len(for_kernels)
         fresh_runs, fixed_runs = (campaign.sparing_rust(cases[options.shard.share]) for cases in (fresh, fixed))
         if proofs:
             # Most of a proof keeps only one worker busy.
@@ -75,6 +85,8 @@ def gate_run(
         report.new_choices = target.about.new_choices
         novel = list(cases_for(report.new_choices, options.seed, options.tiers, options.drivers))
         campaign.run(novel[options.shard.share], "gate")
+        if emulation and not report.failures:
+            emulation.finish()
         if not report.failures:
             aim.run()
         report.notes += acceptance.notes()
@@ -89,6 +101,8 @@ def gate_run(
 def _generated(options: Options, acceptance: Acceptance) -> tuple[list[Case], list[Case]]:
     """The cases that `accept` runs too, and those of another seed."""
     scope = options.tiers, options.drivers
+    if options.device != "cpu":
+        return gpu_cases(options.seed, *scope), []
     own, distilled = generated_cases(options.seed, *scope), distilled_cases(*scope)
     if options.seed == 0:
         return own + distilled, []

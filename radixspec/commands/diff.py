@@ -23,6 +23,7 @@ from radixspec.differential.formats.case import Case, make_case, spacing_for
 from radixspec.differential.formats.config import Config
 from radixspec.differential.generate.gate import gate_cases, in_scope
 from radixspec.differential.generate.generator import draw_operations
+from radixspec.differential.generate.gpu import gpu_cases
 from radixspec.differential.generate.shrink import shrink
 from radixspec.differential.runner.messages import Ran, Ready, Refused, Reply, Run, Shrink
 from radixspec.differential.runner.target import Runner, T, Target
@@ -125,7 +126,8 @@ def diff(options: DiffOptions, report: Report) -> None:
         if options.case:
             explain(campaign, case, options.case)
             return
-        campaign.run(gate_cases(options.seed, options.tiers, options.drivers), "gate")
+        fixed = gate_cases if options.device == "cpu" else gpu_cases
+        campaign.run(fixed(options.seed, options.tiers, options.drivers), "gate")
         campaign.run(saved, "saved")
         _compare_defaults(old, new, report)
 

@@ -20,6 +20,7 @@ from radixspec.differential.errors import CannotCheck
 from radixspec.differential.formats.case import Case, load_case, weight_of
 from radixspec.differential.formats.files import digest_of, read_versioned, write_whole
 from radixspec.differential.generate.gate import SEEDS_PER_RUN, driver_of, generated, in_scope
+from radixspec.differential.generate.gpu import for_a_gpu
 from radixspec.differential.generate.novelty import with_choice
 from radixspec.differential.generate.shapes import SHAPES, extreme
 from radixspec.differential.generate.variation import vary
@@ -99,13 +100,14 @@ class Fuzzer:
     def _tasks(self) -> Iterator[Run]:
         state, tiers, shard = self.state, self.options.tiers, self.options.shard
         choices = [(flag, value) for flag, values in self.report.new_choices.items() for value in values]
+        on_cpu = self.options.device == "cpu"
         for number in itertools.count(state.done):
             shared_number = number * shard.of + shard.number - 1
             rng = random.Random(f"fuzz {state.seed * SEEDS_PER_RUN + shared_number}")
             # Later results may or may not be in yet, so using them would make the run depend on --jobs.
             driver = driver_of(number, self.options.drivers)
             parents = [case for at, case in state.corpus if at < number - MOST_QUEUED and case.driver == driver]
-            if number % EXTREME_EVERY == EXTREME_EVERY - 1 and driver == "directed":
+            if number % EXTREME_EVERY == EXTREME_EVERY - 1 and driver == "directed" and on_cpu:
                 name = rng.choice(list(SHAPES))
                 yield self.campaign.task(extreme(rng, SHAPES[name], rng.randint(1, _EXTREME_SIZES[name]), tiers))
             elif parents and rng.random() < VARIED_SHARE:
@@ -114,6 +116,7 @@ class Fuzzer:
                 yield self.campaign.task(vary(rng, parent, tiers), rng.choice(SPACINGS))
             else:
                 case = generated(shared_number, state.seed, tiers, driver)
+                case = case if on_cpu else for_a_gpu(case, rng)
                 if choices and rng.random() < NEW_CHOICE_SHARE:
                     case = with_choice(case, *rng.choice(choices)) or case
                 yield self.campaign.task(case, rng.choice(SPACINGS))

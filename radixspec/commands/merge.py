@@ -58,6 +58,7 @@ def merge_into(report: Report, folders: Iterable[Path]) -> None:
     shown = {finding.id for finding in report.findings}
     report.stale_known_findings = [name for name in report.stale_known_findings if name not in shown]
     report.unwatched_files, report.new_choices = shards[0].unwatched_files, shards[0].new_choices
+    report.not_emulated = [reason for shard in shards for reason in shard.not_emulated]
     report.unexecuted_lines = _unexecuted_by_all(shards)
     report.notes.append(f"merged from {plural(len(shards), 'shard')}")
     require_enough(report)

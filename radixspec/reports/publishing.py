@@ -23,7 +23,7 @@ def as_json(report: Report) -> str:
     head, base = (report.trees.get(side) for side in ("head", "base"))
     fields = msgspec.to_builtins(report)
     told = {"summary": text.summary(report), "notes": text.notes(report)}
-    told_too = {"situations": dict.fromkeys(SITUATIONS, 0) | report.situations}
+    told_too = {"situations": dict.fromkeys(SITUATIONS, 0) | report.situations, "kernels": sorted(report.kernels)}
     first = {"verdict": report.verdict, "sglang": head and head.version, "base": base and base.version}
     return json.dumps(first | fields.pop("extra") | fields | told | told_too, indent=2)
 

@@ -72,6 +72,7 @@ class Report(Work, kw_only=True):
     unexercised: dict[str, list[str]] = {}
     unexecuted_lines: dict[str, list[int]] | None = None  # changed lines, by file
     unwatched_files: list[str] = []  # changed, and not Python
+    not_emulated: list[str] = []  # why some of the gate's emulated cases could not run
     new_choices: dict[str, list[str]] = {}  # by flag: the target's values that the spec does not know
     notes: list[str] = []
     errors: list[str] = []

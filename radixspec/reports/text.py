@@ -39,7 +39,9 @@ def _scope(report: Report) -> Iterator[str]:
         yield f"base: {tree}" if side == "base" else str(tree)
     cores = [f"rust ({report.rust_binary})" if core == "rust" and report.rust_binary else core for core in report.cores]
     scope = [f"cores {' and '.join(cores)}", f"tiers {'+'.join(report.tiers)}"]
-    scope += [f"drivers {'+'.join(report.drivers)}"] * bool(report.drivers and report.cases) + [report.device]
+    scope += [f"drivers {'+'.join(report.drivers)}"] * bool(report.drivers and report.cases)
+    scope.append("emulated GPU" if report.device == "emulated" else report.device)
+    scope += [f"{plural(report.emulated, 'case')} on an emulated GPU"] * bool(report.emulated)
     if report.seed is not None:
         scope.append(f"seed {report.seed}")
     if report.shard.of > 1:
@@ -63,7 +65,10 @@ def _left_out(report: Report) -> Iterator[str]:
         missed.append(f"the spec, past an accepted difference in {plural(report.accepted_by_pattern, 'fresh case')}")
     for flag, values in report.new_choices.items():
         missed.append(f"the spec under --{flag.replace('_', '-')} {', '.join(values)}, which it does not know")
-    lines, files = report.unexecuted_lines or {}, report.unwatched_files
+    missed += [f"CUDA's path, where {reason}" for reason in report.not_emulated]
+    lines, files = report.unexecuted_lines or {}, [it for it in report.unwatched_files if it not in report.kernels]
+    if ran := sorted(report.kernels.intersection(report.unwatched_files)):
+        missed.append(f"whether the emulated kernels ran the changed lines of {', '.join(ran)}")
     missed += [f"changed lines {_ranges(lines[file])} of {file}" for file in list(lines)[:_MOST_FILES_NAMED]]
     if len(lines) > _MOST_FILES_NAMED:
         missed.append(f"changed lines of {plural(len(lines) - _MOST_FILES_NAMED, 'more file')} (--verbose lists them)")
@@ -96,7 +101,7 @@ def unexecuted_section(report: Report) -> list[str]:
     if report.unexecuted_lines is None:
         return []
     files = [f"  {file}: {_ranges(lines)}" for file, lines in report.unexecuted_lines.items()]
-    files += [f"  {file}" for file in report.unwatched_files]
+    files += [f"  {file}" for file in report.unwatched_files if file not in report.kernels]
     if not files:
         return ["every changed statement was executed"]
     return ["\n".join(["changed, and executed by no case:", *files])]

@@ -53,6 +53,8 @@ class Work(Struct, kw_only=True):
     situations: dict[str, int] = {}
     checks: dict[str, Tally] = {}
     coverage: dict[str, Coverage] = {}  # of all cases, and of those with each option
+    kernels: set[str] = set()  # that ran
+    emulated: int = 0  # the cases of a run on the CPU that had an emulated GPU
     without_rust: int = 0  # cases in which an unchanged Rust core was spared
     accepted_by_pattern: int = 0  # fresh cases in which the spec stopped at what looks like an accepted difference
 
@@ -65,6 +67,7 @@ class Work(Struct, kw_only=True):
             self.add(Work(skipped={outcome.skipped: 1}))
         else:
             self.add(Work(cases=1, steps=outcome.steps, situations=outcome.situations, checks=checks))
+            self.kernels |= outcome.kernels
 
     def cover(self, case: Case, outcome: Outcome) -> None:
         admits = not outcome.skipped and any(
@@ -81,6 +84,8 @@ class Work(Struct, kw_only=True):
     def add(self, other: Work) -> None:
         self.cases += other.cases
         self.steps += other.steps
+        self.kernels |= other.kernels
+        self.emulated += other.emulated
         self.without_rust += other.without_rust
         self.accepted_by_pattern += other.accepted_by_pattern
         _add_counts(self.skipped, other.skipped)

@@ -192,17 +192,8 @@ def _stack_of(launch: Launch, resolved: Arguments, server: Server) -> Stack:
         release.ready_states(server)
     kinds = {name: TYPES[name] for name in config.settings().components}
     sub_pools, layers = {SWA: SWA} if config.window else {}, architecture.layers_of(launch.model)
-    return Stack(
-        config,
-        server.device,
-        server.req_to_token_pool,
-        allocator.get_kvcache(),
-        allocator,
-        cache,
-        kinds,
-        sub_pools,
-        layers,
-    )
+    rows, pool = server.req_to_token_pool, allocator.get_kvcache()
+    return Stack(config, server.device, rows, pool, allocator, cache, kinds, sub_pools, layers)
 
 
 def _scheduling_of(resolved: Arguments, server: Server) -> Scheduling:

@@ -10,18 +10,13 @@ from .memory import Span, registered
 
 MEMORY = 64 << 30
 ALREADY_REGISTERED, NOT_REGISTERED = 712, 713
-# Compute capability 8.0 has no TMA, whose threads cooperate.
-_PROPERTIES = SimpleNamespace(
-    name="an emulated GPU", major=8, minor=0, total_memory=MEMORY, multi_processor_count=2, warp_size=32,
-    is_integrated=False, uuid="emulated",
-)  # fmt: skip
+NAME = "an emulated GPU"
+CAPABILITY = [8, 0]  # which has no TMA, whose threads cooperate
 _ANSWERS = {
     "is_available": True,
     "device_count": 1,
     "current_device": 0,
-    "get_device_name": _PROPERTIES.name,
-    "get_device_properties": _PROPERTIES,
-    "get_device_capability": (_PROPERTIES.major, _PROPERTIES.minor),
+    "get_device_name": NAME,
     "mem_get_info": (MEMORY, MEMORY),
     "is_current_stream_capturing": False,
     "device": nullcontext(),
@@ -47,6 +42,11 @@ def install() -> None:
         cudaHostUnregister=lambda start: 0 if registered.pop(start, None) else NOT_REGISTERED,
         cudaGetErrorString={ALREADY_REGISTERED: "already registered", NOT_REGISTERED: "not registered"}.get,
     )
-    for name, value in (_ANSWERS | {"cudart": runtime}).items():
+    properties = SimpleNamespace(
+        name=NAME, major=CAPABILITY[0], minor=CAPABILITY[1], total_memory=MEMORY, multi_processor_count=2, warp_size=32,
+        is_integrated=False, uuid="emulated",
+    )  # fmt: skip
+    own = {"cudart": runtime, "get_device_properties": properties, "get_device_capability": tuple(CAPABILITY)}
+    for name, value in (_ANSWERS | own).items():
         setattr(torch.cuda, name, partial(_answer, value))
     torch.version.cuda = torch.version.cuda or "13.0"
