@@ -4,7 +4,7 @@
 Run it in radixspec's environment. If there is no nvcc, one is installed into radixspec's cache.
 """
 
-import json
+import ast
 import os
 import subprocess
 import sys
@@ -48,7 +48,7 @@ def list_modules(path):
             run_case(case, Watch(("python",), "cuda"))
         except NoKernel as error:
             print(f"a case ended early, so it may need more: {error}")
-    Path(path).write_text(json.dumps(asked))
+    Path(path).write_text(repr(asked))
 
 
 def compile_modules(path):
@@ -66,12 +66,10 @@ def compile_modules(path):
     torch.cuda.get_device_capability, torch.cuda.current_device = lambda *_: HOPPER, lambda: 0
     from sglang.kernels.jit.utils import load_jit
 
-    modules = json.loads(Path(path).read_text())
+    modules = ast.literal_eval(Path(path).read_text())
     for name, options in modules:
         begun = time.monotonic()
-        load_jit(
-            *name, **{key: [tuple(it) for it in own] if "wrappers" in key else own for key, own in options.items()}
-        )
+        load_jit(*name, **options)
         print(f"{' '.join(name)}: {time.monotonic() - begun:.0f} s", flush=True)
     print(f"all {len(modules)} modules compile for sm_90")
 
@@ -85,5 +83,5 @@ elif __name__ == "__main__":
         emulating = {"TRITON_INTERPRET": "1", "TORCHDYNAMO_DISABLE": "1"}
         for step, variables in ((list_modules, emulating), (compile_modules, {"SGLANG_JIT_CACHE_DIR": scratch})):
             environment = os.environ | variables | {"CUDA_VISIBLE_DEVICES": ""}
-            if subprocess.call([sys.executable, __file__, step.__name__, f"{scratch}/modules.json"], env=environment):
+            if subprocess.call([sys.executable, __file__, step.__name__, f"{scratch}/modules"], env=environment):
                 sys.exit(1)
