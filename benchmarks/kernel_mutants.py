@@ -65,7 +65,7 @@ def triton_mutants():
 def verdict(target, is_new_worker):
     for number, case in enumerate(gpu_cases(0, TIERS)[:CASES]):
         try:
-            failure = target.outcome(Run(case, layout=is_new_worker)).worst()
+            failure = target.outcome(Run(case, layout=int(is_new_worker))).worst()
         except CannotCheck as error:
             return "unbuilt" if str(error).startswith(NOT_EMULATED) else f"survived ({error})"
         if failure:

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import ModuleType
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from radixspec.differential.errors import CannotCheck, NoKernel
 
@@ -18,15 +19,17 @@ _MAY_BE_ABSENT = ("sgl_kernel", "flashinfer", "cutlass", "cuda.tile")
 
 
 class _Absent(type):
-    """Any name of a package that is not installed. It can be imported, subclassed and annotated with, but not run."""
+    """Any name of a package that is not installed. It can be imported and can decorate, but takes no tensor."""
 
     def __getattr__(cls, name: str) -> type:
         if name.startswith("__"):
             raise AttributeError(name)
         return _Absent(f"{cls.__name__}.{name}", (), {})
 
-    def __call__(cls, *args: object, **kwargs: object) -> None:
-        raise NoKernel(f"{cls.__name__} is in a package of compiled kernels that is not loaded")
+    def __call__(cls, *args: object, **kwargs: object) -> type:
+        if any(map(torch.is_tensor, tree_leaves([args, kwargs]))):
+            raise NoKernel(f"{cls.__name__} is in a package of compiled kernels that is not loaded")
+        return cls
 
 
 class _Finder:
