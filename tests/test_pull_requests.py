@@ -8,8 +8,9 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pytest
-from faults import CACHE, CORE, DOUBLE_FREE_AT_THE_FLOOR
-from harmless import HARMLESS, rename
+from faults import BATCH, CACHE, CORE, DOUBLE_FREE_AT_THE_FLOOR
+from harmless import HARMLESS, rename, rewrite
+from mends import MENDS
 from scratch import (
     INSTALLED,
     QUICK,
@@ -67,8 +68,9 @@ def test_contract_finding_cannot_be_accepted(tmp_path, small_gate):
 
 def test_harmless_changes_pass_unaided(tmp_path):
     head = scratch_sglang(tmp_path)
-    for change in HARMLESS.values():
-        change.apply(head)
+    for name, change in HARMLESS.items():
+        if name != "a new eviction policy":  # which the spec does not judge
+            change.apply(head)
     report = report_of("check", "--sglang", head, "--jobs", 1, "--shard", "2/40", cwd=tmp_path, status=0)
     assert report["checks"]["spec"]["excused"] == 0 < report["checks"]["output"]["judged"]
 
@@ -118,6 +120,22 @@ def test_policy_that_the_spec_does_not_know_is_judged_by_the_contracts(priority,
     assert all("policy longest" in finding["story"] for finding in new_findings(report))
 
 
+def test_new_retraction_policy_gets_to_retract(tmp_path):
+    choice = "if get_schedule().retraction_policy == 'youngest':\n    raise KeyError"
+    head = scratch_sglang(tmp_path, Edit(BATCH, "decode_retraction_order", "", choice))
+    rewrite(head, "arg_groups/fields/schedule.py", r"(    retraction_policy: A.*?choices=\[)", r"\1'youngest', ")
+    options = ("--cores", "python", "--tiers", "device", "--drivers", "served", "--jobs", 1, "--shard", "2/8")
+    (finding,) = new_findings(report_of("check", "--sglang", head, *options, "--fail-fast", cwd=tmp_path, status=1))
+    assert "--retraction-policy youngest" in finding["story"]
+
+
+def test_known_finding_may_be_mended_in_python_first(tmp_path):
+    name = "prefetch-drops-fetched-window"
+    head = scratch_sglang(tmp_path, *MENDS[name])
+    report = report_of("replay", installed_cases() / f"{name}.json", "--sglang", head, cwd=tmp_path, status=0)
+    assert f"{name} is mended in Python, and not in Rust" in report["notes"]
+
+
 def test_cases_are_aimed_at_a_change_and_its_finding_points_at_the_guilty_line(tmp_path):
     innocent = Edit(CORE, "match_prefix", "", "unused = self.page_size")
     rarely = "if len(key) == 7:\n            new_node.creation_time = -1\n        return new_node"
@@ -131,6 +149,7 @@ def test_cases_are_aimed_at_a_change_and_its_finding_points_at_the_guilty_line(t
     line = (head / "sglang/srt" / CORE).read_text().splitlines().index("            new_node.creation_time = -1") + 1
     assert f"likeliest cause: srt/{CORE}:{line}, in UnifiedTreeCore._add_new_node" in done.stdout
     assert "<- first goes wrong" in done.stdout
+    assert "the failure goes with base's version of it" in done.stdout
     assert re.search(rf"^::error title=spec / \w+,file=sglang/srt/{CORE},line={line}::FAIL", done.stdout, re.MULTILINE)
     assert "not checked: the changes in srt/mem_cache/copy.cuh" in (tmp_path / "summary.md").read_text()
 

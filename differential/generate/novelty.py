@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from radixspec.differential.formats.case import Case, make_case
 from radixspec.differential.formats.config import EVICTION
+from radixspec.differential.formats.operations import Generate, Key, Op, Settle
 
 from .gate import Names, generated
 
@@ -25,7 +26,17 @@ def with_choice(case: Case, flag: str, value: str) -> Case | None:
     needs = {"hicache_storage": config.storage, "hicache": config.write_policy, "mamba": config.mamba}
     if not case.launch or not all(is_met for word, is_met in needs.items() if flag.startswith(word)):
         return None
-    return make_case(replace(case.launch, flags=replace(case.launch.flags, **{flag: value})), *case.ops)
+    flags, crowd = replace(case.launch.flags, **{flag: value}), []
+    if flag == "schedule_policy" and flags.enable_priority_scheduling:
+        return None
+    if flag == "retraction_policy":  # few ordinary cases retract
+        flags, crowd = replace(flags, schedule_conservativeness=0.01), _crowd(flags.max_total_tokens)
+    return make_case(replace(case.launch, flags=flags), *crowd, *case.ops)
+
+
+def _crowd(room: int) -> list[Op]:
+    """Each answer fits alone, and no two together."""
+    return [*(Generate(f"crowd{it}", Key((it,) * it), room * 3 // 5) for it in (1, 2)), Settle()]
 
 
 def cases_for(choices: Mapping[str, Sequence[str]], seed: int, tiers: Names, drivers: Names) -> Iterator[Case]:

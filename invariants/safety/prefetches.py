@@ -80,7 +80,8 @@ class Prefetches:
         # SGLang says itself whether it holds prefetches back. That is believed only while there are others.
         has_others = bool(step.before.pending) or prefetch is not step.of(on.Prefetch)[0]
         is_whole = length == len(key.units) or not is_trusting
-        if length > start and is_whole and can_be_staged and not (prefetch.throttled and has_others):
+        least = step.serving.scheduling.least_prefetched if step.serving.scheduling else 1
+        if length - start >= least and is_whole and can_be_staged and not (prefetch.throttled and has_others):
             facts = tuple(causes.of_a_misplaced_prefetch(step, prefetch))
             self.owed.setdefault(prefetch.request, Owed(key.cut(length), start, is_trusting, facts=facts))
 

@@ -54,6 +54,7 @@ class Scheduling:
     retracts_by_priority: bool
     strips_thinking: bool
     tracks_lazily: bool
+    least_prefetched: int = 1  # tokens
 
     def urgency(self, request: Candidate) -> int:
         return -request.priority if self.low_first else request.priority

@@ -50,7 +50,9 @@ class Blamer:
             if blamed.place and (blamed.place.is_confirmed or not kernel):
                 return shown._replace(first_wrong=blamed.step, place=blamed.place)
         constants = (Place(file, lines[0], "the module", True) for file, lines in suspects.outside.items())
-        place = kernel or next(constants, None) or self._blamed(Blame(case, failure.signature, cores, step, {})).place
+        place = kernel or next(constants, None)
+        if not place and cores != ("rust",):  # no line of Rust is traced
+            place = self._blamed(Blame(case, failure.signature, cores, step, {})).place
         return shown._replace(first_wrong=step, place=place)
 
     def _first_change(self, task: Run) -> list[int]:

@@ -214,4 +214,5 @@ def _scheduling_of(resolved: Arguments, server: Server) -> Scheduling:
         retracts_by_priority=resolved.retraction_policy == "priority",
         strips_thinking=resolved.strip_thinking_cache,
         tracks_lazily=resolved.mamba_radix_cache_strategy == "extra_buffer_lazy",
+        least_prefetched=getattr(server.tree_cache, "prefetch_threshold", 1),
     )
