@@ -100,6 +100,11 @@ class Step:
         page = self.serving.tree.page
         return text and text.cut((last + 1) // page * page)
 
+    def needless_refusals(self) -> list[tuple[int, dict[str, int]]]:
+        """The decode steps that were said not to fit, and did: the slots that each needs, and those that are free."""
+        refused = ((self.slots_to_decode(lengths), room.free) for room, lengths in self.rooms if not room.fits)
+        return [(needed, free) for needed, free in refused if min(free.values()) >= needed]
+
     def slots_to_decode(self, lengths: list[int]) -> int:
         page = self.serving.tree.page
         return page * sum(length % page == 0 for length in lengths)

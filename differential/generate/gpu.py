@@ -69,10 +69,12 @@ def round_trip(config: Config, length: int, *more: ops.Op) -> Case:
 
 
 def _batch(config: Config, requests: int) -> Case:
-    """Prompts that end at every place in a page, extended in chunks and decoded past a page's end."""
+    """Prompts that share a cached page, end at every place in a later one, and are decoded past its end."""
+    shared = (0,) * config.page
     names = tuple(f"r{number}" for number in range(requests))
-    prompts = (ops.Prompt(name, ops.Key((at + 1,) * (1 + at % (3 * config.page)))) for at, name in enumerate(names))
-    return make_case(config, ops.Admit(tuple(prompts)), ops.Decode(names, (1,) * min(config.page, 2)))
+    keys = (ops.Key(shared + (at + 1,) * (1 + at % (3 * config.page))) for at in range(requests))
+    prompts = tuple(map(ops.Prompt, names, keys))
+    return make_case(config, _served("shared", (*shared, 0)), ops.Admit(prompts), ops.Decode(names, (1, 1)))
 
 
 def _turns(page: int, lengths: tuple[int, ...]) -> Case:

@@ -24,11 +24,9 @@ def check(step: Step) -> Iterator[Violation]:
         for eviction in checkpoint.within(Eviction):
             if (count := eviction.asked.get(MAMBA, 0)) > 1:
                 yield policy(CHECK, "room for a state", f"a checkpoint evicts {count} states to save one")
-    for room, lengths in step.rooms:
-        needed = step.slots_to_decode(lengths)
-        if not room.fits and min(room.free.values()) >= needed:
-            summary = f"a decode step that needs {needed} slots retracts a request, with {room.free} free"
-            yield policy(CHECK, "decode room", summary)
+    for needed, free in step.needless_refusals():
+        summary = f"a decode step that needs {needed} slots retracts a request, with {free} free"
+        yield policy(CHECK, "decode room", summary)
     for asked in step.of(HostEviction):
         passed_on = [(call.component, call.quota) for call in asked.within(EvictHost)]
         if passed_on != ([] if settings.buffer_only else [(asked.component, asked.count)]):

@@ -24,7 +24,9 @@ def check(step: Step) -> Iterator[Violation]:
             details = stalls.describe_room(step, stalled)
             yield contract(CHECK, "never served", summary, *details, facts=stalls.causes(step, stalled))
     for sent in step.of(Sent):
-        if sent.ending == "abort" and not _may_be_dropped(step, sent.request) and _counts(step):
+        if sent.ending == "abort" and "Out of memory" in (sent.reason or "") and step.needless_refusals():
+            step.history.tally.count(RULE, False)  # headroom is policy, and `eviction` tells of it
+        elif sent.ending == "abort" and not _may_be_dropped(step, sent.request) and _counts(step):
             summary = f"request {sent.request} was taken, and is dropped although nobody aborted it"
             yield contract(
                 CHECK, "dropped", summary, f"the server says: {sent.reason}", facts=causes.of_a_drop(step, sent.request)
