@@ -83,9 +83,13 @@ def tell(name, is_right, report=None, *more):
 
 
 def harmless():
-    for name, change in chosen(HARMLESS).items():
-        status, report, seconds = radixspec("check", "--sglang", copy_with("harmless", change), *BASE)
-        yield tell(name, status == 0, report, f"{seconds} s", *report["stale_known_findings"])
+    names = list(chosen(HARMLESS))
+    for group in (names[at : at + arguments.together] for at in range(0, len(names), arguments.together)):
+        status, report, seconds = radixspec(
+            "check", "--sglang", copy_with("harmless", *map(HARMLESS.get, group)), *BASE
+        )
+        for name in group:
+            yield tell(name, status == 0, report, f"{seconds} s", *report["stale_known_findings"])
 
 
 def accepted_copy(name):
@@ -193,6 +197,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--only", nargs="+", default=[""], help="the changes whose names hold one of these texts")
+    parser.add_argument("--together", type=int, default=1, help="so many harmless changes share a pull request")
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--seed", type=int, default=2027)
     parser.add_argument("--folder", type=Path, help="keeps the copies; `on_top` needs those of `intended`")

@@ -80,13 +80,13 @@ def _greeting(setup: Setup) -> Ready | Refused:
         frame = next(f for f in reversed(traceback.extract_tb(error.__traceback__)) if not f.filename.startswith("<"))
         if isinstance(error, MemoryError):
             return Refused("the machine has too little memory to import SGLang. Free some, or raise the ulimit.")
-        if isinstance(error, ModuleNotFoundError) and setup.device == "emulated" and "sglang" not in str(error.name):
-            return Refused(NoKernel(f"with a GPU, SGLang imports {error.name}").told(setup.device))
         if isinstance(error, ModuleNotFoundError) and error.name in ("sglang", "torch"):
             return Refused(
                 f"{error.name} is not installed for {sys.executable}. Install SGLang there, "
                 "or run scripts/run in a radixspec checkout, which sets up an environment."
             )
+        if isinstance(error, ModuleNotFoundError) and setup.device == "emulated" and "sglang" not in str(error.name):
+            return Refused(NoKernel(f"with a GPU, SGLang imports {error.name}").told(setup.device))
         return Refused(
             f"this SGLang cannot be loaded. {type(error).__name__}: {error}\n  at {frame.filename}:{frame.lineno}\n"
             f"Mend the import or install what it lacks. What has changed in its API can be supplied in {OVERRIDE}."

@@ -53,7 +53,8 @@ class Emulation:
     def __init__(
         self, main: Campaign, running: ExitStack, head: Source, base: Source | None, saved: list[Case]
     ) -> None:
-        options, change, self.main = replace(main.options, device="emulated", cores=("python",)), main.change, main
+        options = replace(main.options, device="emulated", cores=("python",), rust_crate=None)
+        self.main, change = main, main.change
         scope = options.tiers, options.drivers
         is_near = any(map(_NEAR_KERNELS.match, change.files))
         self.cases = [*(gpu_cases(options.seed, *scope) if is_near else few_gpu_cases(*scope)), *saved]
@@ -75,6 +76,7 @@ class Emulation:
         except CannotCheck as refusal:
             own.add_error(str(refusal))
         finally:
+            self.campaign.findings.save()
             report.findings += own.new
         # A change may well use more of CUDA than is emulated, and must still get through.
         for error in own.errors:

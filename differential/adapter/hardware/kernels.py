@@ -49,7 +49,7 @@ def _queued(name: str, kernel: Callable[..., Result], /, *args: Params, **kwargs
 @contextmanager
 def watched(config: Config, device: str) -> Iterator[None]:
     if device == "cpu" and config.io_backend != "direct":
-        raise CannotCheck("the 'kernel' io_backend needs CUDA's kernels. Use --device emulated, or --device cuda.")
+        raise CannotCheck("the 'kernel' io_backend needs a GPU's kernels. Replay the case with --device emulated.")
     _ran.clear()
     watch = _noted if device == "cpu" else _queued
     with ExitStack() as undo:

@@ -15,9 +15,15 @@ class Device:
     catch_up: Callable[[], object] = int  # waits for what a real GPU was given outside the queues
 
 
+class _Handle(int):
+    """Real CUDA sees its default stream. SGLang, which wants streams of its own, sees one that equals no other."""
+
+    __eq__, __ne__, __hash__ = object.__eq__, object.__ne__, object.__hash__
+
+
 class Stream:
     def __init__(self, device: object = None, priority: int = 0, *, eager: bool = False) -> None:
-        self.eager, self.cuda_stream = eager, id(self)
+        self.eager, self.cuda_stream = eager, _Handle()
         self.queue: deque[Callable[[], None]] = deque()
         self.submitted = 0
         self.completed = 0

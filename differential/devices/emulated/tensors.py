@@ -118,12 +118,17 @@ _UNCHECKED = {
     Tensor.shape.__get__, Tensor.dtype.__get__, Tensor.__len__, Tensor.numel, Tensor.size, Tensor.dim, Tensor.stride,
     Tensor.tolist, Tensor.item, Tensor.copy_, Tensor.view, Tensor.view_as, Tensor.untyped_storage, torch.device,
 }  # fmt: skip
+# Of these, only the first operand says where the work is done.
+_LED_BY_THE_FIRST = {
+    Tensor.index_put_, Tensor.index_put, Tensor.expand_as, Tensor.reshape_as, Tensor.tensor_split, torch.tensor_split,
+    torch._foreach_copy_,
+}  # fmt: skip
 _FACTORIES = _device._device_constructors()
 
 
 def _operation(call: Call, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
     operands = _tensors_in(args) + _tensors_in(kwargs.values())
-    device = kwargs.get("device")
+    operands, device = operands[:1] if call in _LED_BY_THE_FIRST else operands, kwargs.get("device")
     if call in _FACTORIES:
         operands = operands if args and isinstance(args[0], Tensor) else []  # a list of scalars is read
         device = _device.CURRENT_DEVICE if device is None else device
