@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import time
+from functools import reduce
 from pathlib import Path
 from textwrap import indent
 from typing import NamedTuple
@@ -94,27 +95,28 @@ def switched_sglang(folder, changes):
     copy, switch = scratch_sglang(folder), folder / "switch"
     switch.write_text("")
     for name, edits in changes.items():
-        for edit in edits:
-            path = writable(copy, edit.file)
-            path.write_text(_edited(path.read_text(), edit, f"open({str(switch)!r}).read() == {name!r}"))
+        for file, function in dict.fromkeys(edit[:2] for edit in edits):
+            own = (edit for edit in edits if edit[:2] == (file, function))
+            _, changed, _, _ = _parts(reduce(_edited, own, (INSTALLED / "srt" / file).read_text()), function)
+            before, body, after, margin = _parts((path := writable(copy, file)).read_text(), function)
+            condition = f"{margin}if open({str(switch)!r}).read() == {name!r}:\n"
+            path.write_text(f"{before}{condition}{indent(changed, ' ')}{margin}else:\n{indent(body, ' ')}{after}")
     return copy, switch
 
 
-def _edited(source, edit, condition=None):
+def _parts(source, function):
+    """What comes before the function's body, the body, what comes after it, and its margin."""
     scope = ast.parse(source)
-    for name in edit.function.split("."):
+    for name in function.split("."):
         scope = next(node for node in ast.walk(scope) if getattr(node, "name", None) == name and hasattr(node, "body"))
-    lines = source.splitlines(keepends=True)
-    first = scope.body[0]
-    margin, original = " " * first.col_offset, "".join(lines[first.lineno - 1 : scope.end_lineno])
-    if edit.old:
-        assert edit.old in original, f"{edit.function} has no {edit.old!r}"
-        body = original.replace(edit.old, edit.new)
-    else:
-        body = indent(edit.new + "\n", margin) + original
-    if condition:
-        body = f"{margin}if {condition}:\n{indent(body, ' ')}{margin}else:\n{indent(original, ' ')}"
-    return "".join(lines[: first.lineno - 1]) + body + "".join(lines[scope.end_lineno :])
+    lines, start, end = source.splitlines(keepends=True), scope.body[0].lineno - 1, scope.end_lineno
+    return "".join(lines[:start]), "".join(lines[start:end]), "".join(lines[end:]), " " * scope.body[0].col_offset
+
+
+def _edited(source, edit):
+    before, body, after, margin = _parts(source, edit.function)
+    assert edit.old in body, f"{edit.function} has no {edit.old!r}"
+    return before + (body.replace(edit.old, edit.new) if edit.old else indent(edit.new + "\n", margin) + body) + after
 
 
 def git(folder, *arguments):
