@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Iterable
 from typing import NamedTuple
 from weakref import WeakSet
@@ -56,5 +57,8 @@ def reach_of(arguments: Iterable[object]) -> tuple[list[Span], list[Span]]:
                 addresses += words[words > _LEAST_ADDRESS].tolist()
         elif isinstance(each, int) and each > _LEAST_ADDRESS:
             addresses.append(each)
-    pointed_at = [*registered.values(), *map(span_of, addressed)] if addresses else []
-    return reachable + [span for span in pointed_at if any(span.start <= it < span.end for it in addresses)], pageable
+    addresses.sort()
+    for span in (*registered.values(), *map(span_of, addressed)) if addresses else ():
+        if bisect_left(addresses, span.start) < bisect_left(addresses, span.end):
+            reachable.append(span)
+    return reachable, pageable
