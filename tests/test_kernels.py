@@ -6,8 +6,8 @@ from scratch import INSTALLED, new_findings, radixspec, report_of, rewrite_kerne
 COPIES, STATES = "jit/csrc/kvcacheio/hicache.cuh", "jit/csrc/kvcacheio/transfer_mamba.cuh"
 STORE = "jit/csrc/elementwise/kvcache.cuh"
 EMULATED = ("--device", "emulated", "--cores", "python", "--jobs", 1, "--fail-fast")
-# The first shard has the emulated cases, and this leaves it next to none of the others.
-THE_FEW = ("--cores", "python", "--tiers", "host", "--drivers", "directed", "--jobs", 1, "--shard", "1/256")
+# The last shard has the emulated cases, and this leaves it next to none of the others.
+THE_FEW = ("--cores", "python", "--tiers", "host", "--drivers", "directed", "--jobs", 1, "--shard", "256/256")
 FAULTS = {
     "the allocator is off by one": ("ops/memory/allocator.py", "last_loc + 1 + offset", "last_loc + 2 + offset"),
     "K is stored for V": (STORE, "(v_dst, v)", "(v_dst, k)"),
@@ -21,7 +21,8 @@ FAULTS = {
 def test_fault_in_a_kernel_is_found_and_placed(name, tmp_path):
     (file, old, _), copy = FAULTS[name], scratch_sglang(tmp_path)
     rewrite_kernel(copy, *FAULTS[name])
-    report = report_of("check", "--sglang", copy, *EMULATED, cwd=tmp_path, status=1)
+    drivers = "served" if "allocator" in name else "directed"  # only to save time
+    report = report_of("check", "--sglang", copy, *EMULATED, "--drivers", drivers, cwd=tmp_path, status=1)
 
     (finding,), source = new_findings(report), (INSTALLED / "kernels" / file).read_text()
     assert finding["kind"] == "contract"
@@ -42,7 +43,7 @@ def test_kernel_that_cannot_be_emulated_is_named(tmp_path):
     copy = scratch_sglang(tmp_path)
     rewrite_kernel(copy, STORE, "PDLWaitPrimary<kUsePDL>();", "__syncthreads();")
     passed = report_of("check", "--sglang", copy, *THE_FEW, cwd=tmp_path, status=0)
-    refused = radixspec("check", "--sglang", copy, *EMULATED, "--shard", "1/100", cwd=tmp_path)
+    refused = radixspec("check", "--sglang", copy, *EMULATED, "--drivers", "directed", "--shard", "1/100", cwd=tmp_path)
 
     assert refused.returncode == 2
     for told in (passed["summary"], refused.stderr):

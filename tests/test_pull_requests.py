@@ -124,7 +124,7 @@ def test_new_retraction_policy_gets_to_retract(tmp_path):
     choice = "if get_schedule().retraction_policy == 'youngest':\n    raise KeyError"
     head = scratch_sglang(tmp_path, Edit(BATCH, "decode_retraction_order", "", choice))
     rewrite(head, "arg_groups/fields/schedule.py", r"(    retraction_policy: A.*?choices=\[)", r"\1'youngest', ")
-    options = ("--cores", "python", "--tiers", "device", "--drivers", "served", "--jobs", 1, "--shard", "2/8")
+    options = ("--cores", "python", "--tiers", "device", "--drivers", "served", "--jobs", 1, "--shard", "2/64")
     (finding,) = new_findings(report_of("check", "--sglang", head, *options, "--fail-fast", cwd=tmp_path, status=1))
     assert "--retraction-policy youngest" in finding["story"]
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 from radixspec.differential.errors import NOT_EMULATED, CannotCheck
 from radixspec.differential.formats.case import Case
@@ -14,6 +14,7 @@ from radixspec.differential.generate.gpu import few_gpu_cases, gpu_cases
 from radixspec.differential.runner.messages import Ready, Reply, Shrink
 from radixspec.differential.runner.sources import Source
 from radixspec.differential.runner.target import Runner, T
+from radixspec.options import Options
 from radixspec.reports.report import Report
 from radixspec.reports.work import Work
 
@@ -48,7 +49,7 @@ class _OnDemand(Runner):
 
 
 class Emulation:
-    """Its cases start at once, beside the others. The spec has judged the same policies on the CPU, and is left out."""
+    """The spec has judged the same policies on the CPU, and is left out."""
 
     def __init__(
         self, main: Campaign, running: ExitStack, head: Source, base: Source | None, saved: list[Case]
@@ -61,22 +62,30 @@ class Emulation:
         if not self.cases:
             return
         options = replace(options, drivers=tuple(sorted({case.driver for case in self.cases})))
+        self.start = cache(partial(self._started, options, running, head, base))
+        if options.jobs > 1 and not options.fail_fast:  # or it may never be needed
+            self.start()
+
+    def _started(self, options: Options, running: ExitStack, head: Source, base: Source | None) -> Campaign:
+        change = self.main.change
         target = running.enter_context(start(options, head, traced=tuple(change.statements)))
         old = _OnDemand(lambda: running.enter_context(start(options, base, is_base=True))) if base else None
-        self.campaign = campaign = Campaign(target, Report(), options, base=Baseline(old) if old else None)
+        campaign = Campaign(target, Report(), options, base=Baseline(old) if old else None)
         campaign.findings.blamer = Blamer(target, old, change if base else None)
         target.begin(map(campaign.task, self.cases))
+        return campaign
 
     def finish(self) -> None:
         if not self.cases:
             return
-        own, report = self.campaign.report, self.main.report
+        campaign = self.start()
+        own, report = campaign.report, self.main.report
         try:
-            self.campaign.run(self.cases, "emulated")
+            campaign.run(self.cases, "emulated")
         except CannotCheck as refusal:
             own.add_error(str(refusal))
         finally:
-            self.campaign.findings.save()
+            campaign.findings.save()
             report.findings += own.new
         # A change may well use more of CUDA than is emulated, and must still get through.
         for error in own.errors:
@@ -86,4 +95,4 @@ class Emulation:
                 report.add_error(f"on the emulated GPU: {error}")
         report.add(Work(cases=own.cases, steps=own.steps, skipped=own.skipped, kernels=own.kernels, emulated=own.cases))
         report.notes += own.notes
-        self.main.points |= self.campaign.points
+        self.main.points |= campaign.points

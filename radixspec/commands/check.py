@@ -66,10 +66,10 @@ def gate_run(
             report.notes.append("base and head are one tree, so nothing that it does can be new")
         if not on_cpu:
             report.notes.append("the proofs run only with --device cpu")
-        emulation = None
-        if on_cpu and is_first and "python" in options.cores and "spec" in target.about.kinds:
+        emulation, is_last = None, options.shard.number == options.shard.of  # the first has enough to do
+        if on_cpu and is_last and "python" in options.cores and "spec" in target.about.kinds:
             emulation = Emulation(campaign, running, head, base, for_kernels)
-        elif for_kernels and is_first:
+        elif for_kernels and is_last:
             report.passed_over["saved cases of the kernel backend, which need the Python core"] = len(for_kernels)
         fresh_runs, fixed_runs = (campaign.sparing_rust(cases[options.shard.share]) for cases in (fresh, fixed))
         if proofs:
