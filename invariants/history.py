@@ -42,7 +42,7 @@ from .activities import (
 )
 from .observation import Observation, Snapshot
 from .stamps import stamps_of
-from .traffic import Asked, Cancel, Parked, Planned, Processing, Releasing, Resumed, Sent
+from .traffic import Asked, Cancel, Parked, Planned, Processing, Received, Releasing, Resumed, Sent, TransferFailed
 
 
 class Publication(NamedTuple):
@@ -190,7 +190,9 @@ class History:
             case Asked():
                 self.asked[event.request] = event
                 self.in_sessions.update([event.request] * event.streams)
-            case Cancel():
+            case Received():
+                self._receive(event)
+            case Cancel() | TransferFailed():
                 self.cancelled.add(event.request)
             case Planned():
                 self.batch_prefills = bool(event.prefilled)
@@ -249,6 +251,19 @@ class History:
             request.swa_branch = admission.storage_branch
         if admission.within(LinkedLoad):
             requests.load_from_store(self.serving, request, self.on_device[admission.request])
+
+    def _receive(self, received: Received) -> None:
+        request = self.requests[received.request]
+        request.tokens += received.output
+        request.shared, request.locked = received.shared, frozenset(self.serving.tree.components)
+        request.computed = self.prefilled[received.request] = len(request.tokens) - 1
+        text = request.text(self.serving)
+        self.writers.update((stamp, (text, at)) for at, stamp in enumerate(stamps_of(text)[: request.computed]))
+
+    def is_awaited(self, name: str) -> bool:
+        """It has slots on a decode server, and its KV has not come."""
+        scheduling = self.serving.scheduling
+        return bool(scheduling and scheduling.role == "decode") and not self.requests[name].computed
 
     def _forward(self, forward: Forward) -> None:
         name, request, page = forward.request, self.requests[forward.request], self.serving.tree.page

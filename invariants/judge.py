@@ -39,7 +39,7 @@ from .safety import (
     transfers,
     write_back,
 )
-from .traffic import StorageSwitched
+from .traffic import ClocksApart, StorageSwitched
 from .violation import Violation
 
 Check = Callable[[Step], Iterator[Violation]]
@@ -52,7 +52,7 @@ class Scope(NamedTuple):
     every_step: bool = True  # some checks compare the states before and after one operation
     has_spec: bool = True  # older releases have other policies, and publish otherwise
     kv_events: bool = False
-    storage: bool = False  # on one rank only, since a failure on another can cost this one a page
+    storage: bool = False
     linker: str | None = None
     prefetch_policy: str = "wait_complete"
     knows_write_policy: bool = True
@@ -63,6 +63,7 @@ def _checks(serving: Serving, scope: Scope) -> Iterator[tuple[str, Check]]:
     settings, single = serving.tree, scope.every_step
     has_host_cache = bool(settings.write_policy) and not settings.buffer_only
     writes = single and scope.knows_write_policy
+    only_decodes = bool(serving.scheduling and serving.scheduling.role == "decode")
     has_storage, waits = single and scope.storage, scope.prefetch_policy
     safety: list[tuple[object, str, Check]] = [
         (settings.write_policy or serving.scheduling, races.CHECK, races.check),
@@ -85,7 +86,7 @@ def _checks(serving: Serving, scope: Scope) -> Iterator[tuple[str, Check]]:
         (True, progress.CHECK, progress.check),
     ]
     policy: list[tuple[object, str, Check]] = [
-        (True, publishing.CHECK, publishing.check),
+        (not only_decodes, publishing.CHECK, publishing.check),
         (True, evictions.CHECK, evictions.check),
         (single, reuse.CHECK, reuse.check),
         (single and settings.write_policy, copies.CHECK, copies.check),
@@ -95,7 +96,7 @@ def _checks(serving: Serving, scope: Scope) -> Iterator[tuple[str, Check]]:
         (single and scope.linker, linked_store.CHECK, linked_store.Fetches().check),
         (has_storage and serving.scheduling, staging.CHECK, scheduling.check_prefetches),
     ]
-    if rules := serving.scheduling:
+    if (rules := serving.scheduling) and rules.is_plain:
         policy += [
             (True, scheduling.CHECK, scheduling.Moves(rules).check),
             (True, admission.CHECK, admission.Admissions(rules, scope.storage).check),
@@ -115,8 +116,8 @@ class Judge:
 
     def judge(self, seen: Observation, operation: str) -> tuple[Step, list[Violation]]:
         step = self.history.advance(seen, operation)
-        if step.has(StorageSwitched):
-            # What is owed to storage, and from it, is stated for one backend that stays.
+        if step.has(StorageSwitched, ClocksApart):
+            # What is owed to storage, and from it, is stated for one backend that stays, and for one clock.
             self.checks = [(name, check) for name, check in self.checks if name not in _OF_STORAGE]
         self.history.tally.judged.update({name for name, _ in self.checks})
         self.history.tally.excused.update(self.names.difference(name for name, _ in self.checks))

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from radixspec.models.events import Event
-from radixspec.models.state import SWA, Namespace, Prefix, Slots, Unit
+from radixspec.models.state import DEVICE, MAMBA, SWA, Namespace, Prefix, Slots, Unit
 
 from .activities import Content
 
 Pool = tuple[str, str]  # tier, component
+CHECKPOINTS: Pool = ("int8", MAMBA)  # quantised states, in a pool of their own
 HASH_DIGITS = 64  # with which a stored page's name starts
 
 
@@ -45,6 +46,7 @@ class PoolView(NamedTuple):
     free: list[int]  # page numbers
     available: int  # what the allocator tells its callers
     grain: int  # how many positions share one row of content
+    phase: int  # which of them it holds
     lanes: tuple[str, ...]
     content: list[Content]
     arriving: frozenset[int]  # targets of copies that are not acknowledged yet
@@ -71,6 +73,10 @@ class Snapshot:
     tallies: dict[str, object] = field(default_factory=dict)  # the core's own summaries, read now and then
     by_recency: list[Prefix] = field(default_factory=list)  # only the spec shows it: the node used last is first
     misplaced: list[Prefix] = field(default_factory=list)  # nodes that their own key does not reach
+
+    def home(self, pool: Pool) -> Pool:
+        """Where a node's slots of this kind lie."""
+        return CHECKPOINTS if pool == (DEVICE, MAMBA) and CHECKPOINTS in self.pools else pool
 
     def mapped(self, window: str, slots: Slots) -> Slots:
         mapping = self.mappings[window]
@@ -130,7 +136,7 @@ class Look(NamedTuple):
     """One operation may take many steps. This is one of them."""
 
     operation: str
-    ranks: list[Observation]
+    ranks: dict[int, Observation]  # ranks that are processes each take their own steps
 
 
 def describe(prefix: Prefix) -> str:

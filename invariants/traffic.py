@@ -85,6 +85,32 @@ class Resumed(Event):
 
 
 @dataclass
+class Received(Event):
+    """A decode server has a request's KV: from the prefill server, or from where a retraction put it."""
+
+    request: str
+    shared: int  # what it did not ask for, since its own cache had it
+    output: tuple[int, ...]  # the token that came with it
+
+
+@dataclass
+class SentKv(Event):
+    request: str
+
+
+@dataclass
+class TransferFailed(Event):
+    """A chunk was lost, or the other server gave the request up."""
+
+    request: str
+
+
+@dataclass
+class ClocksApart(Event):
+    """A deadline has passed on one rank alone."""
+
+
+@dataclass
 class Flushed(Event):
     """The answer to a flush."""
 

@@ -34,4 +34,4 @@ LABELS = {"full": "Full", "swa": "SWA", "short_swa": "short SWA", "mamba": "Mamb
 
 
 def pool_label(pool: tuple[str, str]) -> str:
-    return LABELS[pool[1]] if pool[0] == "device" else f"host {LABELS[pool[1]]}"
+    return LABELS[pool[1]] if pool[0] == "device" else f"{pool[0]} {LABELS[pool[1]]}"

@@ -31,13 +31,13 @@ class Read(NamedTuple):
 
 
 class Attention:
-    def __init__(self, stack: Stack, lanes: dict[Pool, memory.Lanes]) -> None:
+    def __init__(self, stack: Stack, lanes: dict[Pool, memory.Lanes], transfers_kv: bool = False) -> None:
         self.stack, self.windows = stack, stack.config.settings().windows
         self.lanes = {component: lanes[DEVICE, component] for component in stack.layers}
         self.order = sorted(
             (layer, component, index) for component, own in stack.layers.items() for index, layer in enumerate(own)
         )
-        self.can_race = bool(stack.config.write_policy)
+        self.can_race = bool(stack.config.write_policy) or transfers_kv
         if self.can_race and stack.config.mamba:
             states = stack.allocator.state.pool
             states.copy_from, states.clear_slots = (
@@ -80,10 +80,15 @@ class Attention:
             pool.get_key_buffer(layer)
 
     def touch(self, component: str, slots: list[int], writes: bool, lanes: Sequence[int] = ()) -> None:
-        if self.can_race and not self.stack.config.ring:
+        if self.can_race and not (self.stack.config.ring or self.stack.config.unified):
             addresses = self.lanes[component].addresses
-            own = [addresses[lane] for lane in lanes] or addresses
+            own, slots = [addresses[lane] for lane in lanes] or addresses, list(self._own_rows(component, slots, slots))
             accesses.launch("a forward", (accesses.Touch(address, DEVICE, slots, writes) for address in own))
+
+    def _own_rows(self, component: str, slots: list[int], stamps: list[int]) -> dict[int, int]:
+        """A ring writes a row with the last of its tokens. A context-parallel rank has only its share of them."""
+        grain, phase = self.lanes[component].grain, self.lanes[component].phase
+        return {slot // grain: stamp for slot, stamp in zip(slots, stamps, strict=True) if slot % grain == phase}
 
     def _on_states(self, call: Callable[..., None], *args: Tensor) -> None:
         """A copy or a clear, whose last argument is what it writes."""
@@ -97,11 +102,9 @@ class Attention:
 
     def write_kv(self, slots: Tensor, written: list[int]) -> None:
         stack, config = self.stack, self.stack.config
-        if config.ring:
-            # A compressed row is written when the last of its tokens is computed.
-            grain = self.lanes[FULL].grain
-            pairs = zip(slots.tolist(), written, strict=True)
-            rows = {slot // grain: stamp for slot, stamp in pairs if (slot + 1) % grain == 0}
+        if self.lanes[FULL].grain > 1:
+            self.touch(FULL, slots.tolist(), True)
+            rows = self._own_rows(FULL, slots.tolist(), written)
             self.lanes[FULL].write(list(rows), list(rows.values()))
             return
         windows = None
@@ -111,8 +114,9 @@ class Attention:
             slots = stack.allocator.translate_write_loc(slots)
         elif config.window:
             windows = {SWA: stack.allocator.translate_loc_from_full_to_swa(slots)}
-        for component, own in ({FULL: slots} | (windows or {})).items() if self.can_race else ():
+        for component, own in ({FULL: slots} | (windows or {})).items() if not config.unified else ():
             self.touch(component, own.tolist(), True)
+            self.lanes[component].write_sides(own.tolist(), written)
         place = release.adapted(KVWriteLoc)(slots, physical=True, window_locs=windows)
         for component in stack.layers.keys() - {MAMBA}:
             words, layers = as_tensor(self.lanes[component].encode(written)), stack.layers[component]

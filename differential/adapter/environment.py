@@ -64,7 +64,12 @@ def _warm_up_a_server(setup: Setup) -> list[str]:
     """Returns its cache's flags."""
     if "served" not in setup.drivers or setup.device == "cuda" or not release.can_be_served:
         return []
-    from .served.launching import cache_flags, launched
+    from .served import backends
+    from .served.arguments import cache_flags
+    from .served.launching import launched
+
+    if setup.backend:
+        backends.choose(setup.backend)
 
     # A fault here is for the first case to tell.
     for model in (Model(), Model(window=2, mamba_chunk_size=2)):

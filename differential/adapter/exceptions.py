@@ -44,6 +44,14 @@ class Swallowed(logging.Handler):
 swallowed = Swallowed()
 
 
+class Reported(Exception):
+    """What a rank's own process made of an exception there."""
+
+    def __init__(self, violation: Violation) -> None:
+        super().__init__(violation)
+        self.violation = violation
+
+
 def _is_the_machines_limit(error: BaseException) -> bool:
     if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno in _LIMITS):
         return True
@@ -66,13 +74,15 @@ def _places(error: Exception) -> list[str]:
 def as_violation(error: Exception) -> Violation:
     if isinstance(error, CannotCheck | NotOffered):
         raise error
+    if isinstance(error, Reported):
+        return error.violation
     if _is_the_machines_limit(error):
         cause = str(error).strip().partition("\n")[0][:200] or type(error).__name__
         raise CannotCheck(
             f"this machine ran out of memory, disk or files ({cause}). Raise its limit, or use smaller pools."
         )
     if isinstance(error, RanksDisagree):
-        return contract("rank-agreement", "collectives", str(error))
+        return contract("rank-agreement", "collectives", *error.args)
     # An old name is refused to SGLang by an alias of ours, which must not take the blame.
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != renames.__file__]
     theirs = [frame for frame in frames if Path(frame.filename).is_relative_to(_SGLANG)]

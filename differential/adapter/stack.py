@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 
@@ -13,6 +14,22 @@ from .theirs import Allocator, Cache, Kind, KvPool, Params, Rows
 
 TYPES = {FULL: ComponentType.FULL, SWA: ComponentType.SWA, MAMBA: ComponentType.MAMBA}
 Layers = dict[str, list[int]]  # by component: its layers of the model
+
+
+class Share(NamedTuple):
+    """A rank's place in its server."""
+
+    rank: int = 0  # within its stage
+    ranks: int = 1
+    stages: int = 1
+    stride: int = 1  # under context parallelism it holds one position in so many
+
+    def writers(self, config: Config, component: str) -> int:
+        """How many ranks hold different bytes of one page. MLA's are alike on every rank that has the position."""
+        return self.stages * (self.stride if (component, config.attention) == (FULL, "mla") else self.ranks)
+
+    def is_alone(self) -> bool:
+        return self.ranks * self.stages == 1
 
 
 @dataclass
@@ -27,6 +44,13 @@ class Stack:
     sub_pools: dict[str, str]  # by window: SGLang's name for it
     layers: Layers
     params: Params = None
+    share: Share = Share()  # noqa: RUF009
+    draft_pool: KvPool = None
+
+    @property
+    def checkpoints(self) -> KvPool:
+        """The pool of int8 states, if the tree keeps them so."""
+        return getattr(self.allocator.state, "ckpt_pool", None) if self.config.mamba else None
 
     def band(self, component: str) -> Allocator:
         """The component's own allocator in a unified pool."""

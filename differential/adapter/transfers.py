@@ -5,23 +5,21 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 
-import torch
-
 from radixspec.differential.adapter.hardware import streams
-from radixspec.differential.adapter.record import memory
 from radixspec.differential.adapter.record.log import CallLog
 from radixspec.differential.adapter.record.memory import COMPONENTS_BY_POOL
 from radixspec.differential.adapter.record.pipelines import Pipelines, slots_referred_to
 from radixspec.differential.adapter.record.snapshot import free_pages
 from radixspec.differential.adapter.stack import Stack
-from radixspec.differential.adapter.theirs import Params, Result, Tensor, Transfer
+from radixspec.differential.adapter.store import Store
+from radixspec.differential.adapter.theirs import Params, Result, Transfer
 from radixspec.differential.formats.operations import Worker
 from radixspec.invariants import activities as on
-from radixspec.invariants.observation import HASH_DIGITS, Pool, StoredPage
-from radixspec.models.state import DEVICE, FULL, HOST, MAMBA, SWA
+from radixspec.invariants.observation import Pool, StoredPage
+from radixspec.models.state import DEVICE, FULL, HOST
 
 # Each worker's queue, and the loop that serves it.
 WORKERS: dict[Worker, tuple[str, str]] = {
@@ -41,10 +39,10 @@ class Transfers:
     watches_pipelines = True
 
     def __init__(self, stack: Stack, folder: Path | None, log: CallLog) -> None:
-        self.stack, self.cache, self.folder, self.log = stack, stack.cache, folder, log
+        self.stack, self.cache, self.log = stack, stack.cache, log
         self.controller = stack.cache.cache_controller
-        self.failures: dict[str, int] = {}
-        self.stored: dict[str, StoredPage] = {}
+        self.store = Store(stack, folder, log)
+        self.failures = self.store.failures
         for method in ("write", "load"):
             setattr(self.controller, method, partial(self._queue_copy, getattr(self.controller, method), method))
         if self.watches_pipelines and not stack.config.buffer_only:
@@ -55,19 +53,12 @@ class Transfers:
         self.pipelines = Pipelines(stack, log) if is_watched else None
 
     def watch_backend(self) -> None:
-        if not self.controller.enable_storage:
-            return
-        backend = self.controller.storage_backend
-        backend.get = partial(self._access, "read", backend.get)
-        backend.set = partial(self._access, "write", backend.set)
-        if self.stack.config.prefix_keys:
-            backend.batch_exists = partial(self._query, backend.batch_exists)
-            backend.batch_exists_v2 = partial(self._query, backend.batch_exists_v2)
+        if self.controller.enable_storage:
+            self.store.watch(self.controller)
 
-    def _query(self, call: Callable[..., Result], keys: list[str], *args: Params, **kwargs: Params) -> Result:
-        for info in (each for each in (*args, *kwargs.values()) if hasattr(each, "prefix_keys")):
-            self.log.note(on.KeyChain("query", list(info.prefix_keys or ()), list(keys)))
-        return call(keys, *args, **kwargs)
+    @property
+    def restorable(self) -> dict[str, StoredPage]:
+        return self.store.restorable
 
     def _load_back(self, call: Callable[..., Result], params: Params, *args: Params, **kwargs: Params) -> Result:
         is_shared = params.best_match_node in self.cache.ongoing_load_back
@@ -155,9 +146,9 @@ class Transfers:
         return ack is not None
 
     def landed_acks(self) -> list[Params]:
-        """The next of each direction. With two ranks one waits for the other, so none is due."""
-        controller = self.controller
-        acks = (*controller.ack_write_queue[:1], *controller.ack_load_queue[:1]) if self.stack.config.ranks == 1 else ()
+        """The next of each direction. Among several ranks one waits for the other, so none is due."""
+        controller, is_alone = self.controller, self.stack.config.ranks == 1 and self.stack.share.is_alone()
+        acks = (*controller.ack_write_queue[:1], *controller.ack_load_queue[:1]) if is_alone else ()
         return [ack for ack in acks if streams.has_landed(ack.finish_event)]
 
     def count_untaken(self, acks: list[Params]) -> int:
@@ -205,49 +196,7 @@ class Transfers:
         if worker == "write" and self.pipelines:
             self.log.note(on.WriteToStorage(list(item.hash_value), item.completed_tokens))
         if worker == "write":
-            vars(self).pop("restorable", None)
+            self.store.has_changed()
 
     def lose_page(self, index: int) -> bool:
-        paths = sorted(self.folder.iterdir()) if self.folder else []
-        if paths:
-            lost = paths[index % len(paths)]
-            lost.unlink()
-            self.stored.pop(lost.name, None)
-            vars(self).pop("restorable", None)
-        return bool(paths)
-
-    def _access(self, access: str, call: Callable[..., Result], key: str, page: Tensor, *args: object) -> Result:
-        if access in self.failures:
-            self.failures[access] -= 1
-            if self.failures[access] < 0:
-                del self.failures[access]
-                self.log.note(on.StorageFailure(access, self._stamps_of(access, key, page)))
-                return False if access == "write" else None
-        return call(key, page, *args)
-
-    def _stamps_of(self, access: str, key: str, page: Tensor) -> frozenset[int]:
-        if access == "write":
-            return memory.stamps_in(page.contiguous().view(torch.uint8).numpy().tobytes())
-        files = (it for name, it in self.restorable.items() if name[:HASH_DIGITS] == key[:HASH_DIGITS])
-        return frozenset(stamp for stored in files for stamp in stored.stamps)
-
-    @cached_property
-    def restorable(self) -> dict[str, StoredPage]:
-        """It is read again after a write or a loss."""
-        if self.folder is None:
-            return {}
-        names = sorted(path.name for path in self.folder.iterdir())
-        self.stored = {name: self.stored.get(name) or self._read_page(self.folder / name) for name in names}
-        # A ring's page is a file for each host pool, and cannot be restored without each of them.
-        files = Counter(name[:HASH_DIGITS] for name in names)
-        needed = len(self.cache.host_pool_group.entries) if self.stack.config.ring else 1
-        return {name: page for name, page in self.stored.items() if files[name[:HASH_DIGITS]] >= needed}
-
-    def _read_page(self, path: Path) -> StoredPage:
-        """A file's name carries its pool's, except for the first pool."""
-        pool = path.stem.partition(".")[2]
-        if self.stack.config.ring:
-            component = FULL if pool.startswith("deepseek_v4_c4_") and "indexer" not in pool else ""
-        else:
-            component = next((name for name in (SWA, MAMBA) if pool.startswith(name)), FULL)
-        return StoredPage(component, memory.stamps_in(path.read_bytes()) if component else frozenset())
+        return self.store.lose_page(index)

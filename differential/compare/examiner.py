@@ -31,7 +31,9 @@ class Examiner:
         new_choices: Collection[str],
     ) -> None:
         has_spec, knows_the_tiers = has_spec and not new_choices, not any("hicache" in flag for flag in new_choices)
-        has_storage = config.storage and config.ranks == 1 and knows_the_tiers
+        # A directed case's two ranks have a store each. Later stages, and a decode server, follow what was decided.
+        follows = serving.scheduling and (serving.scheduling.stage or serving.scheduling.role == "decode")
+        has_storage = config.storage and config.ranks == 1 and knows_the_tiers and not follows
         scope = Scope(
             every_step, has_spec, config.kv_events, has_storage, config.linker, config.prefetch_policy, knows_the_tiers
         )

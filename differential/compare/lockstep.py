@@ -27,7 +27,7 @@ from .differences import step_differences
 from .examiner import Examiner, ties_broken_differently
 from .frames import frame
 from .outcome import SANITY_CHECK, Failure, Outcome
-from .ranks import disagreement
+from .ranks import Agreement, disagreement
 
 # Told which step a core is about to take, so that a hang or a crash can be placed.
 Starting = Callable[[int, str], None]
@@ -57,7 +57,8 @@ class Subject:
     before: list[Snapshot]  # by rank: the state that was last read
     # While a core does exactly what the first does, the first's verdict is its own, and it has no examiners.
     examiners: list[Examiner] = field(default_factory=list)
-    unexamined: list[tuple[list[Observation], str]] = field(default_factory=list)
+    unexamined: list[Look] = field(default_factory=list)
+    agreement: Agreement = field(default_factory=Agreement)
     is_corrupt: bool = False
 
 
@@ -76,8 +77,9 @@ class Lockstep:
     def start(self, core: str, start: Callable[[str], Deployment]) -> None:
         self.starting(0, core)
         try:
-            self.subjects.append(Subject(core, start(core), [Snapshot()] * self.config.ranks))
-            self.config = self.subjects[0].deployment.config  # a server sizes its own pools
+            deployment = start(core)
+            self.subjects.append(Subject(core, deployment, [Snapshot()] * len(deployment.members)))
+            self.config = self.subjects[0].deployment.members[0].config  # a server sizes its own pools
         except Exception as error:
             if self.new_choices and self.subjects:
                 self.outcome.situations[f"parity skipped, since {core} does not start with a new choice"] = 1
@@ -95,9 +97,9 @@ class Lockstep:
         # The spec is drawn also in the step in which a core leaves it.
         draws_spec = self.watch.explain and self._examiners(self.subjects[0])[0].follows_spec
         while not self.over and (looks := self._next_looks(turns, op)):
-            self._judge([each.ranks for each in looks], [each.operation for each in looks])
-            self.outcome.steps += self.subjects[0].deployment.ranks[0].log.take_activity()
-        self.outcome.steps += self.subjects[0].deployment.ranks[0].log.take_activity() and not self.raised
+            self._judge(looks)
+            self.outcome.steps += self.subjects[0].deployment.take_activity()
+        self.outcome.steps += self.subjects[0].deployment.take_activity() and not self.raised
         only_rust = self.known_in["rust"] - self.known_in["python"]
         for failure in self.outcome.new if only_rust else ():
             if (failure.violation.kind, failure.step) == ("parity", self.index):
@@ -119,69 +121,74 @@ class Lockstep:
                 return []
         if not any(looks):
             return []
-        idle = (Look("iterate", [Observation([], state) for state in subject.before]) for subject in self.subjects)
+        ranks = next(filter(None, looks)).ranks
+        idle = (Look("iterate", {it: Observation([], subject.before[it]) for it in ranks}) for subject in self.subjects)
         return [each or instead for each, instead in zip(looks, idle, strict=True)]
 
     def _examiners(self, subject: Subject) -> list[Examiner]:
         if not subject.examiners:
             listed = {entry.id for entry in self.watch.known}
             deviations = [deviation for deviation, finding in FINDINGS.items() if finding in listed]
-            for rank in range(self.config.ranks):
-                serving, every_step = subject.deployment.serving, self.watch.spacing == 1
-                examiner = Examiner(
-                    self.config, serving, every_step, release.follows_spec, deviations, self.new_choices
-                )
-                for earlier, operation in subject.unexamined:
-                    examiner.examine(earlier[rank], operation)
-                subject.examiners.append(examiner)
+            scope = self.watch.spacing == 1, release.follows_spec, deviations, self.new_choices
+            subject.examiners += [Examiner(it.config, it.serving, *scope) for it in subject.deployment.members]
+            for look in subject.unexamined:
+                self._examine_each(subject, look)
         if subject is self.subjects[0]:
             tally = subject.examiners[0].judge.history.tally
             self.outcome.judged, self.outcome.excused = tally.judged, tally.excused
         return subject.examiners
 
     def _judge_an_exception(self, raised: Violation, subject: Subject, operation: str) -> None:
-        examiners = self._examiners(subject)
-        ranks = zip(examiners, subject.deployment.ranks, strict=True)
-        found = [
-            it for examiner, rank in ranks for it in examiner.examine_up_to_an_exception(rank.log.take(), operation)
-        ]
+        examiners, unseen = self._examiners(subject), subject.deployment.take_unseen()
+        found = [it for rank in unseen for it in examiners[rank].examine_up_to_an_exception(unseen[rank], operation)]
         for violation in [*found, raised]:
-            self._record(violation, subject.core, examiners)
-        self._count_situations(examiners)
+            self._record_of_ranks(violation, subject, list(unseen))
+        self._count_situations([examiners[rank] for rank in unseen])
         self.over = self.raised = True
 
-    def _judge(self, seen: list[list[Observation]], operations: list[str]) -> None:
+    def _record_of_ranks(self, violation: Violation, subject: Subject, ranks: list[int]) -> str | None:
+        members = [subject.deployment.members[rank] for rank in ranks]
+        if members and members[0].name and violation.check != "rank-agreement":
+            violation = replace(violation, summary=f"{violation.summary} ({members[0].name})")
+        examiners = [subject.examiners[rank] for rank in ranks]
+        return self._record(violation, subject.core, examiners, members[0].config if members else None)
+
+    def _judge(self, looks: list[Look]) -> None:
         self._examiners(self.subjects[0])
-        subjects = list(zip(self.subjects, seen, strict=True))
-        found = [
-            (it, subject)
-            for (subject, ranks), operation in zip(subjects, operations, strict=True)
-            for it in self._examine(subject, ranks, seen[0], operation)
-        ]
-        for violation, subject in found:
+        subjects = list(zip(self.subjects, looks, strict=True))
+        found = [(it, subject, look) for subject, look in subjects for it in self._examine(subject, look, looks[0])]
+        for violation, subject, look in found:
             if subject.is_corrupt:
                 continue
-            others = {each.signature for each, other in found if other is not subject}
+            others = {each.signature for each, other, _ in found if other is not subject}
             # A core without examiners did just what the first did.
-            if len(seen) > 1 and self.subjects[1].examiners and violation.signature not in others:
+            if len(looks) > 1 and self.subjects[1].examiners and violation.signature not in others:
                 only = f"the cores differ: only {subject.core} does this"
                 violation = replace(violation, details=(*violation.details, only))
-            known = self._record(violation, subject.core, subject.examiners)
+            known = self._record_of_ranks(violation, subject, list(look.ranks))
             # Once a slot has two owners, all else that goes wrong follows from it.
             subject.is_corrupt = bool(known) and violation.check == ownership.CHECK
             self.over |= subject.is_corrupt
             self.failing = self.failing or subject.core
-        if len(seen) > 1 and self.compares_cores:
-            self._compare_cores(seen[0][0], seen[1][0])
-        self._count_situations([examiner for subject in self.subjects for examiner in subject.examiners])
-        self._count_work(seen[0][0])
-        for subject, ranks in subjects:
-            taken = {name for examiner in subject.examiners for name in examiner.situations}
+        if len(looks) > 1 and self.compares_cores:
+            self._compare_cores(*looks)
+        examined = {it.core: [it.examiners[rank] for rank in look.ranks if it.examiners] for it, look in subjects}
+        self._count_situations([examiner for own in examined.values() for examiner in own])
+        for subject, look in subjects:
+            taken = {name for examiner in examined[subject.core] for name in examiner.situations}
             self.known_in[subject.core].update(name for it, name in FINDINGS.items() if f"deviation: {it}" in taken)
-            subject.before, whole = [each.snapshot for each in ranks], self.whole[subject.core]
-            whole.calls += ranks[0].calls
-            whole.events += ranks[0].events
-            whole.snapshot = ranks[0].snapshot
+            for rank, seen in look.ranks.items():
+                self._take_in(subject, rank, seen)
+
+    def _take_in(self, subject: Subject, rank: int, seen: Observation) -> None:
+        """A server is told by its first rank."""
+        subject.before[rank], whole = seen.snapshot, self.whole[subject.core]
+        if rank == subject.deployment.members[rank].leader:
+            whole.calls += seen.calls
+            whole.events += seen.events
+            whole.snapshot = whole.snapshot if rank else seen.snapshot
+            if subject is self.subjects[0]:
+                self._count_work(seen)
 
     def _keep(self, operation: str, before: dict[str, Snapshot], draws_spec: bool) -> None:
         first = self.subjects[0]
@@ -206,32 +213,42 @@ class Lockstep:
         for name in set().union(*(examiner.situations for examiner in examiners)):
             self.outcome.situations[name] += 1
 
-    def _examine(
-        self, subject: Subject, ranks: list[Observation], first: list[Observation], operation: str
-    ) -> list[Violation]:
-        if not subject.examiners and ranks == first:
-            subject.unexamined.append((ranks, operation))
+    def _examine(self, subject: Subject, look: Look, first: Look) -> list[Violation]:
+        if not subject.examiners and look.ranks == first.ranks:
+            subject.unexamined.append(look)
             return []
-        pairs = zip(self._examiners(subject), ranks, strict=True)
-        violations = [violation for examiner, seen in pairs for violation in examiner.examine(seen, operation)]
-        if len(ranks) > 1 and (apart := disagreement(ranks, subject.before)):
+        self._examiners(subject)
+        violations = self._examine_each(subject, look)
+        if len(look.ranks) > 1 and (apart := disagreement(list(look.ranks.values()), subject.before)):
             violations.append(apart)
         return violations
 
-    def _compare_cores(self, one: Observation, other: Observation) -> None:
-        first, second = self.subjects
+    def _examine_each(self, subject: Subject, look: Look) -> list[Violation]:
+        violations, members = [], subject.deployment.members
+        for rank, seen in look.ranks.items():
+            violations += subject.examiners[rank].examine(seen, look.operation)
+            violations += subject.agreement.follow(members, rank, seen.calls) if members[rank].name else ()
+        return violations
+
+    def _compare_cores(self, *looks: Look) -> None:
+        (first, second), ranks = self.subjects, [min(look.ranks) for look in looks]
+        one, other = (look.ranks[rank] for look, rank in zip(looks, ranks, strict=True))
         for violation in step_differences("parity", (first.core, second.core), one, other):
-            examiners = [first.examiners[0], *second.examiners[:1]]
-            self._record(violation, f"{first.core} and {second.core}", examiners)
+            examiners = [first.examiners[ranks[0]], *second.examiners[ranks[1] :][:1]]
+            config = first.deployment.members[ranks[0]].config
+            self._record(violation, f"{first.core} and {second.core}", examiners, config)
             self.compares_cores = one == other
 
-    def _record(self, violation: Violation, core: str, examiners: list[Examiner]) -> str | None:
+    def _record(
+        self, violation: Violation, core: str, examiners: list[Examiner], config: Config | None = None
+    ) -> str | None:
         """`examiners` are those of the ranks, or of the cores, that it is about. Returns its known finding."""
         reached = {name for examiner in examiners for name in examiner.situations | examiner.facts}
         reached |= {f"earlier: {name}" for name in (*self.outcome.situations, *reached)}
         if len(examiners) > 1:
             reached.update(ties_broken_differently(*examiners))
-        known = next((entry.id for entry in self.watch.known if entry.covers(violation, self.config, reached)), None)
+        covering = (entry for entry in self.watch.known if entry.covers(violation, config or self.config, reached))
+        known = next((entry.id for entry in covering), None)
         failure = Failure(violation, self.index, core, known)
         self.known_in[core].update(filter(None, [known]))
         # Rust may lag behind a checkout's own spec, and that must not hide the same difference in Python.

@@ -37,9 +37,12 @@ class Case(Record, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.format == 1 and (self.launch or self.config is _NOT_GIVEN):
             raise ValueError("format 1 needs the field `config`, and takes no `launch`")
+        if self.format == 1 and self.config.served:
+            raise ValueError("`served` is not for a directed case")
         if self.format == 2:
             if not self.launch or (self.config is not _NOT_GIVEN and self.config != self.launch.config()):
                 raise ValueError("format 2 needs the field `launch`, and takes no `config`")
+            self.launch.require_a_pair()
             msgspec.structs.force_setattr(self, "config", self.launch.config())
         if foreign := next(
             (op for op in self.ops if not isinstance(op, ServedOp if self.launch else DirectedOp)), None

@@ -20,6 +20,7 @@ EVICTION = "radix_eviction_policy"
 WritePolicy = Literal["write_through", "write_through_selective", "write_back"]
 TIERS = ("device", "host", "storage")
 DRIVERS = ("directed", "served")
+MOST_RANKS = 8  # each is a process
 RING_COMPRESSION = 4  # DeepSeek-V4 keeps one row for this many tokens
 
 
@@ -77,6 +78,7 @@ class Config(Record, frozen=True):
     host_layout: Literal["page_first_direct", "layer_first", "page_first"] = "page_first_direct"
 
     drain_first: Component = "full"
+    served: bool = False  # it follows from a launch, and SGLang decides what goes together
 
     def __post_init__(self) -> None:
         layouts = ("layer_first", "page_first" if self.io_backend == "kernel" else "page_first_direct")
@@ -98,6 +100,7 @@ class Config(Record, frozen=True):
             and not (self.mamba and self.write_policy and not self.buffer_only),
             "media is not used with eagle or kv_events": self.media and (self.eagle or self.kv_events),
             "unified is not used with ring, mla, a write_policy or a linker": self.unified
+            and not self.served
             and (self.ring or self.attention == "mla" or self.write_policy or self.linker),
             "unified needs a row of a multiple of 16 bytes; set head_bytes": self.unified
             and self.heads * self.head_bytes % 16,
@@ -110,6 +113,7 @@ class Config(Record, frozen=True):
             and (self.attention, self.dtype, self.heads, self.first_layer, self.io_backend, self.host_layout)
             != ("mha", "bfloat16", 1, 0, "direct", "page_first_direct"),
             "mla has no window, no mamba and one head": self.attention == "mla"
+            and not self.served
             and (self.window or self.mamba or self.heads > 1),
             "storage and two ranks need a write_policy": (self.storage or self.ranks > 1) and not self.write_policy,
             "buffer_only needs storage, a paged layout and a write-through policy": self.buffer_only

@@ -10,7 +10,7 @@ from msgspec import Meta
 
 from radixspec.models.state import Namespace
 
-from .config import MAX_POOL_TOKENS, Component, Record, Size
+from .config import MAX_POOL_TOKENS, MOST_RANKS, Component, Record, Size
 
 # SGLang takes larger ids for media placeholders.
 VOCABULARY = 100_000
@@ -18,7 +18,7 @@ Token = Annotated[int, Meta(ge=0, lt=VOCABULARY)]
 Tokens = Annotated[tuple[Token, ...], Meta(max_length=MAX_POOL_TOKENS)]
 Name = Annotated[str, Meta(min_length=1, max_length=64)]
 Count = Annotated[int, Meta(ge=0, le=MAX_POOL_TOKENS)]
-Rank = Literal[0, 1] | None  # None: every rank
+Rank = Annotated[int, Meta(ge=0, lt=MOST_RANKS)] | None  # it wraps around. None: every rank
 Worker = Literal["query", "read", "sync", "write"]
 
 
@@ -177,6 +177,7 @@ class Generate(Operation, frozen=True, tag="generate"):
     lora: Name | None = None
     session: Name | None = None  # one that is open, or else a tag for --enable-session-radix-cache
     reasoning: bool = False  # all of its answer is thinking
+    accepts: Annotated[tuple[Count, ...], Meta(max_length=64)] = ()  # drafts in each step, in turn. Empty: all
 
 
 class Iterate(Operation, frozen=True, tag="iterate"):
@@ -184,6 +185,20 @@ class Iterate(Operation, frozen=True, tag="iterate"):
 
     times: Size = 1
     held: bool = False
+    rank: Rank = None  # the only one that is held
+
+
+class Transfer(Operation, frozen=True, tag="transfer"):
+    """What a prefill server has sent, and what either server has told the other, arrives."""
+
+    rank: Rank = None
+
+
+class FailTransfer(Operation, frozen=True, tag="fail_transfer"):
+    """One chunk on its way to the decode server is lost, after `after` have arrived."""
+
+    after: Count = 0
+    rank: Rank = None
 
 
 class Open(Operation, frozen=True, tag="open"):
@@ -209,6 +224,6 @@ class Detach(Operation, frozen=True, tag="detach"):
 
 _Common = Close | Abort | Flush | Land | Work | Settle | Wait | FailStorage | LosePage | Release | Drain
 DirectedOp = _Common | Admit | Arrive | Decode | Finish | Retract | Match | Lock | Unlock | Evict | EvictHost | Poll
-ServedOp = _Common | Generate | Iterate | Open | Pause | Resume | Attach | Detach
+ServedOp = _Common | Generate | Iterate | Open | Pause | Resume | Attach | Detach | Transfer | FailTransfer
 Op = DirectedOp | ServedOp
 ENDING: tuple[Op, ...] = (Release(), Drain())

@@ -13,7 +13,7 @@ from radixspec.differential.formats.launch import CHOICES, Launch
 Given = dict[str, object]
 
 
-class _Dice(Random):
+class Dice(Random):
     def chance(self, probability: float) -> bool:
         return self.random() < probability
 
@@ -23,7 +23,7 @@ class _Dice(Random):
 
 
 def draw_launch(rng: Random, tiers: tuple[str, ...] = TIERS) -> Launch:
-    dice = _Dice(rng.getrandbits(32))
+    dice = Dice(rng.getrandbits(32))
     has_window, has_state = dice.chance(0.45), dice.chance(0.45)
     page = dice.choice([1, 1, 1, 2, 2, 4, 4, 8])
     model: Given = {}
@@ -54,7 +54,7 @@ def draw_launch(rng: Random, tiers: tuple[str, ...] = TIERS) -> Launch:
     return convert({"flags": flags, "model": model, "env": env}, Launch)
 
 
-def _states(dice: _Dice, page: int, grid: int) -> Given:
+def _states(dice: Dice, page: int, grid: int) -> Given:
     flags: Given = {
         "max_mamba_cache_size": dice.choice([10, 15, 15, 20, 30]),
         "mamba_track_interval": grid * dice.choice([1, 1, 2]),
@@ -67,7 +67,7 @@ def _states(dice: _Dice, page: int, grid: int) -> Given:
     return flags | dice.sometimes(0.25, mamba_radix_cache_strategy=["extra_buffer_lazy"])
 
 
-def _scheduling(dice: _Dice, grid: int, has_state: bool) -> Given:
+def _scheduling(dice: Dice, grid: int, has_state: bool) -> Given:
     flags = dice.sometimes(0.65, chunked_prefill_size=[grid, 2 * grid, 2 * grid, 4 * grid, 4 * grid, -1])
     if flags.get("chunked_prefill_size", -1) != -1:
         flags |= dice.sometimes(0.6 if has_state else 0.4, enable_mixed_chunk=[True])
@@ -92,7 +92,7 @@ def _scheduling(dice: _Dice, grid: int, has_state: bool) -> Given:
     return flags | dice.sometimes(0.25, radix_eviction_policy=list(policies))
 
 
-def _lower_tiers(dice: _Dice, tier: str) -> Given:
+def _lower_tiers(dice: Dice, tier: str) -> Given:
     policy = dice.choice(["write_through", "write_through", "write_through_selective", "write_back", "write_back"])
     flags: Given = {"enable_hierarchical_cache": True, "hicache_write_policy": policy}
     flags |= {"hicache_ratio": dice.choice([0.3, 0.6, 1.2, 2.0, 3.0])} | dice.sometimes(

@@ -14,6 +14,7 @@ from radixspec.differential.formats.config import TIERS
 from radixspec.differential.formats.conversation import Conversation
 from radixspec.differential.formats.launch import Launch
 
+from .deployments import draw_deployment
 from .launches import draw_launch
 
 
@@ -30,7 +31,7 @@ class Traffic:
 
     def __post_init__(self) -> None:
         rng, flags, config = self.rng, self.launch.flags, self.launch.config()
-        self.page, self.pool = config.page, flags.max_total_tokens
+        self.page, self.pool = config.page, flags.max_total_tokens * (flags.dcp_size or 1)
         self.window_pool = int(self.pool * (flags.swa_full_tokens_ratio or 1)) if config.window else self.pool
         self.grid = math.lcm(config.page, config.track_interval, config.state_chunk)
         self.chunk = chunk = max(flags.chunked_prefill_size or 0, 0)
@@ -50,19 +51,35 @@ class Traffic:
             weights |= {self.push_out_and_return: 5, self.land: 0.5, self.switch_storage: 0.15}
         if config.storage:
             weights |= {self.work: 0.7, self.break_storage: 0.7, self.fetch: 4}
+        if self.launch.decode:
+            weights |= {self.break_a_transfer: 1.5, self.return_together: 3, self.pause: 0, self.session: 0}
+        if self.launch.processes > 1:
+            weights[self.switch_storage] = 0
+        if flags.pp_size or flags.speculative_algorithm:
+            weights[self.session] = 0
         self.moves = list(weights)
         self.weights = [
             weight * rng.choice([1, 2] if move in (self.request, self.iterate) else [0, 1, 1, 2])
             for move, weight in weights.items()
         ]
         self.longest = max(min(self.pool // rng.choice([3, 4, 6]), 6 * self.grid + 6), 3)
-        self.is_held = rng.choice([0, 0.3, 0.8]) * bool(config.write_policy)
+        self.is_held = rng.choice([0, 0.3, 0.8]) * bool(config.write_policy or self.launch.decode)
         self.has_owners = rng.random() < 0.35
 
     def draw(self) -> ops.Op:
         while not self.script:
             self.rng.choices(self.moves, self.weights)[0]()
-        return self.script.pop(0)
+        return self._for_the_deployment(self.script.pop(0))
+
+    def _for_the_deployment(self, op: ops.Op) -> ops.Op:
+        """Ranks differ in when things land and fail, and requests in how good their drafts are."""
+        rng, processes, drafts = self.rng, self.launch.processes, self.launch.flags.speculative_num_steps
+        if isinstance(op, ops.Generate) and drafts:
+            return replace(op, accepts=tuple(rng.randint(0, drafts) for _ in range(rng.randint(0, 3))))
+        is_timed = isinstance(op, ops.Land | ops.Work | ops.FailStorage | ops.Wait | ops.Transfer | ops.FailTransfer)
+        if processes > 1 and (is_timed or (isinstance(op, ops.Iterate) and op.held)) and rng.random() < 0.7:
+            return replace(op, rank=rng.randrange(processes))
+        return op
 
     def _up_to_an_edge(self, start: int, most: int) -> int:
         """A count of at least 1. Most end within two of a page, chunk, window or track boundary."""
@@ -292,6 +309,17 @@ class Traffic:
             self.rng.choice([self.abort, self.abort, self.work, self.break_storage, self.request, self.pause])()
         self.iterate()
 
+    def return_together(self) -> None:
+        """Two requests for one prefix that has left the device, in one batch."""
+        first = self._push_out(self.pool)
+        self.settle()
+        for _ in range(2):
+            self._send(replace(self._draft(first, whole=True), max_new_tokens=2, stop_after=None))
+        self.iterate()
+
+    def break_a_transfer(self) -> None:
+        self.script.append(ops.FailTransfer(self.rng.randrange(3)) if self.rng.random() < 0.7 else ops.Transfer())
+
     def land(self) -> None:
         self.script.append(ops.Land())
 
@@ -310,11 +338,11 @@ class Traffic:
         self.fetch()
 
 
-def generate_served(seed: int, tiers: tuple[str, ...] = TIERS) -> Case:
-    rng = Random(f"served {seed}")
-    traffic = Traffic(rng, draw_launch(rng, tiers))
+def generate_served(seed: int, tiers: tuple[str, ...] = TIERS, deployment: str | None = None) -> Case:
+    rng = Random(f"{deployment or 'served'} {seed}")
+    traffic = Traffic(rng, draw_deployment(rng, deployment, tiers) if deployment else draw_launch(rng, tiers))
     drawn = [traffic.draw() for _ in range(rng.choice([6, 10, 16]))]
-    drawn += traffic.script
+    drawn += [traffic.draw() for _ in range(len(traffic.script))]
     streams = any(isinstance(op, ops.Open) and op.streaming for op in drawn)
     flags = replace(traffic.launch.flags, enable_streaming_session=streams)
     return make_case(replace(traffic.launch, flags=flags), *drawn)

@@ -20,6 +20,7 @@ from radixspec.differential.compare.outcome import Outcome
 from radixspec.differential.formats.case import Case
 from radixspec.differential.generate.shrink import neighbours
 
+from . import tracing
 from .messages import Blame, Blamed, Place
 from .reverting import reverted
 from .tracing import SCHEDULER_FILES
@@ -38,10 +39,9 @@ Runner = Callable[[Case, Callable[[int], None]], Outcome]
 @dataclass
 class Trace:
     by_step: dict[int, dict[Line, None]] = field(default_factory=dict)  # each in the order of first execution
-    current: dict[Line, None] = field(default_factory=dict)
 
     def begin(self, step: int) -> None:
-        self.current = self.by_step.setdefault(step, {})
+        tracing.lines = self.by_step.setdefault(step, {})
 
     def lines(self) -> dict[Line, None]:
         return {line: None for step in self.by_step.values() for line in step}
@@ -59,7 +59,7 @@ def _traced(package: Path, is_suspect: Callable[[str], bool]) -> Iterator[Trace]
     def on_line(frame: FrameType, event: str, _: object) -> Tracer:
         if event == "line":
             name = frame.f_code.co_qualname.partition(".<locals>")[0]
-            trace.current[frame.f_code.co_filename[len(prefix) :], frame.f_lineno, name] = None
+            tracing.lines[frame.f_code.co_filename[len(prefix) :], frame.f_lineno, name] = None
         return on_line
 
     def on_call(frame: FrameType, event: str, _: object) -> Tracer | None:
@@ -70,6 +70,7 @@ def _traced(package: Path, is_suspect: Callable[[str], bool]) -> Iterator[Trace]
     try:
         yield trace
     finally:
+        tracing.lines = {}
         sys.settrace(None)
         threading.settrace(None)
 

@@ -27,6 +27,13 @@ class Crate(msgspec.Struct):
     maturin: str
 
 
+class Backend(msgspec.Struct):
+    """A storage backend of the user's."""
+
+    name: str  # one of SGLang's, or MODULE:CLASS
+    config: dict[str, object]
+
+
 class Setup(msgspec.Struct):
     sglang: str | None  # a folder that holds the package; None: the installed one
     cores: tuple[str, ...]
@@ -44,6 +51,7 @@ class Setup(msgspec.Struct):
     names: dict[str, str] = {}  # the checkout's renames
     rules: str | None = None  # its own rules of the spec
     tells_all_points: bool = False  # of each case, and not only those that its worker has not told
+    backend: Backend | None = None
 
     @property
     def torch_device(self) -> str:

@@ -53,7 +53,22 @@ SCHEDULER_FILES = {
 _PROBE = "_radixspec_reached"
 reached: set[int] = set()
 kernels: set[str] = set()  # the emulated ones that ran: Triton's by name, and the others by source file
+lines: dict[tuple[str, int, str], None] = {}  # while a cause is looked for: each with its file and function, in order
 _traced: set[str] = set()
+Traces = tuple[set[int], dict[tuple[str, int, str], None]]
+
+
+def take_traces() -> Traces:
+    """In a rank's own process."""
+    traces = set(reached), dict(lines)
+    reached.clear()
+    lines.clear()
+    return traces
+
+
+def add_traces(traces: Traces) -> None:
+    reached.update(traces[0])
+    lines.update(traces[1])
 
 
 def point(file: str, line: int, untaken: bool = False) -> int:

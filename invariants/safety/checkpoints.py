@@ -16,6 +16,8 @@ def check(step: Step) -> Iterator[Violation]:
         yield from _inserts(step, publication)
     held = {lock.holder: lock.node for lock in step.after.locks}
     for name, view in step.after.requests.items():
+        if step.history.is_awaited(name):
+            continue
         request, locked = step.history.requests[name], held.get(f"request {name}", ROOT)
         if view.shared != request.shared:
             yield _wrong(name, "prev_prefix_len", request.shared, view.shared)

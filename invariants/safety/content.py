@@ -41,7 +41,7 @@ def _compare(
     if tuple(found) == expected:
         return
     for position, slot, content, stamp in zip(range(start, end), slots, found, expected, strict=False):
-        if content == stamp or (position + 1) % view.grain or (not reader and slot in view.arriving):
+        if content == stamp or position % view.grain != view.phase or (not reader and slot in view.arriving):
             continue
         lanes = content if isinstance(content, tuple) else (content,) * len(view.lanes)
         lane = next((index for index, value in enumerate(lanes) if value != stamp), 0)
@@ -88,24 +88,26 @@ def _nodes(step: Step) -> Iterator[Violation]:
     untouched = {pool for pool, view in pools.items() if before.pools.get(pool) == view}
     for prefix, node in step.after.nodes.items():
         was_judged = untouched if before.nodes.get(prefix) == node else ()
-        for pool, slots in node.slots.items():
-            if pool in pools and pool not in was_judged:
+        for kind, slots in node.slots.items():
+            if (pool := step.after.home(kind)) in pools and pool not in was_judged:
                 yield from _compare(step, pool, "", prefix, len(prefix.units), slots, _held(pools[pool], slots))
 
 
 def _requests(step: Step) -> Iterator[Violation]:
     """What each running request would read next."""
-    state, windows = step.after, step.serving.tree.windows
+    state, windows, scheduling = step.after, step.serving.tree.windows, step.serving.scheduling
     for name, view in state.requests.items():
-        if not view.row:
+        if not view.row or step.history.is_awaited(name):
             continue
+        # Slots are set aside for drafts.
+        row = view.row[: step.history.requests[name].computed] if scheduling and scheduling.drafts else view.row
         prefix = step.text(name)
-        slots = {FULL: view.row, MAMBA: view.states[:1]}
-        slots |= {window: state.mapped(window, view.row[-windows[window] :]) for window in state.mappings}
+        slots = {FULL: row, MAMBA: view.states[:1]}
+        slots |= {window: state.mapped(window, row[-windows[window] :]) for window in state.mappings}
         for component, own in slots.items():
             if own:
                 pool = (DEVICE, component)
-                yield from _compare(step, pool, name, prefix, len(view.row), own, _held(state.pools[pool], own))
+                yield from _compare(step, pool, name, prefix, len(row), own, _held(state.pools[pool], own))
 
 
 def _storage(step: Step) -> Iterator[Violation]:
@@ -117,7 +119,7 @@ def _storage(step: Step) -> Iterator[Violation]:
         writers = [step.history.writers[stamp] for stamp in stored.stamps if stamp in step.history.writers]
         if writers:
             text, last = max(writers, key=lambda writer: writer[1])
-            grain = step.after.pools[DEVICE, FULL].grain
+            grain = 1 if step.serving.tree.gated else step.after.pools[DEVICE, FULL].grain
             if id(text) not in stamps_by_text:
                 stamps_by_text[id(text)] = stamps_of(text)
             own = stamps_by_text[id(text)][last + 1 - page : last + 1][grain - 1 :: grain]

@@ -5,10 +5,10 @@ from itertools import chain
 
 from radixspec.invariants import causes
 from radixspec.invariants.history import Step
-from radixspec.invariants.observation import Pool, PoolView, Snapshot, describe, show_tokens
+from radixspec.invariants.observation import CHECKPOINTS, Pool, PoolView, Snapshot, describe, show_tokens
 from radixspec.invariants.violation import LABELS, Violation, contract, pool_label
 from radixspec.models.events import Insert
-from radixspec.models.state import DEVICE, FULL, HOST, SWA, Prefix, Slots
+from radixspec.models.state import DEVICE, FULL, HOST, MAMBA, SWA, Prefix, Slots
 
 CHECK = "slot-ownership"
 Owner = Prefix | str
@@ -39,10 +39,11 @@ def _inserts_free_only_live_swa(step: Step) -> Iterator[Violation]:
 
 
 def _holdings(state: Snapshot, pool: Pool) -> Iterator[tuple[Owner, Slots]]:
-    for prefix, node in state.nodes.items():
-        if pool in node.slots:
-            yield prefix, node.slots[pool]
-    if pool[0] == HOST:
+    kind = (DEVICE, MAMBA) if pool == CHECKPOINTS else pool
+    for prefix, node in state.nodes.items() if state.home(kind) == pool else ():
+        if kind in node.slots:
+            yield prefix, node.slots[kind]
+    if pool[0] != DEVICE:
         return
     yield "a prefetch", state.staged.get(pool, ())
     for name, request in state.requests.items():

@@ -55,6 +55,16 @@ class Scheduling:
     strips_thinking: bool
     tracks_lazily: bool
     least_prefetched: int = 1  # tokens
+    ranks: int = 1  # of one stage
+    stages: int = 1
+    stage: int = 0
+    role: str | None = None  # prefill or decode
+    drafts: int = 0  # that each decode step verifies
+
+    @property
+    def is_plain(self) -> bool:
+        """The rules of order are stated for one loop that prefills, and decodes a token at a time."""
+        return self.stages == 1 and not (self.role or self.drafts)
 
     def urgency(self, request: Candidate) -> int:
         return -request.priority if self.low_first else request.priority

@@ -16,6 +16,7 @@ from radixspec.differential.adapter import release
 from radixspec.differential.adapter.exceptions import swallowed
 from radixspec.differential.adapter.hardware import kernels, standins
 from radixspec.differential.adapter.hardware.collectives import Baton, two_ranks
+from radixspec.differential.adapter.interface import Member
 from radixspec.differential.adapter.rank import Rank, drain
 from radixspec.differential.adapter.theirs import Arguments
 from radixspec.differential.adapter.transfers import WORKERS
@@ -23,6 +24,7 @@ from radixspec.differential.formats import operations as ops
 from radixspec.differential.formats.config import Config
 from radixspec.invariants.observation import Look, Observation
 from radixspec.invariants.traffic import Stalled
+from radixspec.models.events import Event
 
 from . import media
 from .build import build
@@ -48,12 +50,19 @@ class Deployment:
 
         self._each(start)
         self.operators = [Operator(rank) for rank in self.ranks]
+        self.members = [Member(config, self.serving)] * config.ranks
 
     def take(self, op: ops.Op, look: bool = True) -> Iterator[Look]:
         for each in chain(self._last_offers() if isinstance(op, ops.Release) else (), [op]):
             self.step(each)
             if look:
-                yield Look(str(each.__struct_config__.tag), self.observe())
+                yield Look(str(each.__struct_config__.tag), dict(enumerate(self.observe())))
+
+    def take_activity(self) -> bool:
+        return self.ranks[0].log.take_activity()
+
+    def take_unseen(self) -> dict[int, list[Event]]:
+        return {number: rank.log.take() for number, rank in enumerate(self.ranks)}
 
     def observe(self) -> list[Observation]:
         return [rank.observe() for rank in self.ranks]

@@ -1,4 +1,4 @@
-"""A machine for one whole scheduler: a process group of one with no socket, and memory that needs no pinning."""
+"""A machine for one whole scheduler: process groups that open no socket, and memory that needs no pinning."""
 
 from __future__ import annotations
 
@@ -31,11 +31,13 @@ def unpinned(make: Callable[..., Result], *arguments: Params, pin_memory: bool =
 
 
 @contextmanager
-def alone(device: str) -> Iterator[None]:
-    """torch's fake backend starts no thread, so a worker can still fork afterwards."""
+def installed(device: str) -> Iterator[None]:
+    """torch's fake backend starts no thread, so a worker can still fork afterwards. See also `network`."""
     start, new_group = torch.distributed.init_process_group, torch.distributed.new_group
     groups: dict[str, Params] = {
-        "init_process_group": lambda **_: start("fake", store=FakeStore(), rank=0, world_size=1),
+        "init_process_group": lambda rank, world_size, **_: start(
+            "fake", store=FakeStore(), rank=rank, world_size=world_size
+        ),
         "new_group": lambda ranks=None, **_: new_group(ranks, backend="fake"),
         "monitored_barrier": lambda *_, **__: None,  # only gloo has it
     }

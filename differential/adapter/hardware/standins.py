@@ -99,7 +99,7 @@ def _layer_to_layer(
     accesses.launch("a copy between tiers", touches, _across_devices(copy))
 
 
-KERNEL_MODULES = (mha, mla, mamba, memory_pool_host)
+KERNEL_MODULES = (mha, mla, mamba, memory_pool_host, import_module("sglang.srt.mem_cache.pool_host.dsa"))
 _KERNELS = {
     "transfer_kv_all_layer_direct_lf_pf": _all_layers_to_host,
     "transfer_kv_per_layer_direct_pf_lf": _layer_to_device,
@@ -158,9 +158,9 @@ def installed(device: str, ring: bool, timing: list[Replacement]) -> Iterator[No
 
 
 @contextmanager
-def repeatable_addresses() -> Iterator[None]:
+def repeatable_addresses(rank: int = 0) -> Iterator[None]:
     """The Python core walks sets of nodes, whose order follows memory addresses. These are as arbitrary, but repeat."""
-    addresses, create = Random(0), UnifiedTreeNode.__init__
+    addresses, create = Random(rank), UnifiedTreeNode.__init__
 
     def create_somewhere(node: UnifiedTreeNode, *args: Params, **kwargs: Params) -> None:
         node.address = addresses.getrandbits(40)

@@ -21,7 +21,7 @@ from radixspec.differential.adapter.recorder import slots_of
 from radixspec.differential.adapter.stack import Stack
 from radixspec.differential.adapter.theirs import Allocator, Core, Kind, Receipt, RequestKv
 from radixspec.differential.errors import CannotCheck
-from radixspec.invariants.observation import KvEvent, LockView, NodeView, Pool, PoolView, RequestView
+from radixspec.invariants.observation import CHECKPOINTS, KvEvent, LockView, NodeView, Pool, PoolView, RequestView
 from radixspec.models.state import DEVICE, FULL, HOST, MAMBA, SWA, Prefix, Slots
 
 from . import memory
@@ -199,7 +199,7 @@ def free_tokens(stack: Stack) -> dict[str, int]:
 def states_within_reach(stack: Stack) -> int | None:
     if not stack.config.mamba:
         return None
-    slots = stack.allocator.state_slots
+    slots = stack.checkpoints or stack.allocator.state_slots
     free = slots.schedulable_available_size() if stack.config.unified else slots.available_size()
     return int(free + stack.cache.mamba_evictable_size())
 
@@ -212,7 +212,10 @@ def free_pages(stack: Stack, pool: Pool) -> tuple[int, range, list[int], int]:
         host = stack.cache.host_pool_group.get_pool(memory.HOST_POOL_NAMES[component])
         slots = torch.cat([host.free_slots, *host.release_slots]).tolist()
         pages = [slot // page for slot in slots if slot % page == 0]
-        return page, range(host.size // page), pages, host.available_size()
+        return page, range(getattr(host, "logical_size", host.size) // page), pages, host.available_size()
+    if pool == CHECKPOINTS:
+        slots = stack.checkpoints.allocator
+        return 1, range(1, slots.size + 1), slots.free_slots.tolist(), slots.available_size()
     if config.unified:
         virtual, unused = unified.free_pages(stack, component)
         return page, virtual, unused, len(unused) * page
@@ -232,11 +235,11 @@ def read_mappings(stack: Stack) -> dict[str, list[int]]:
 def read_pools(stack: Stack, lanes: dict[Pool, memory.Lanes], arriving: dict[Pool, set[int]]) -> dict[Pool, PoolView]:
     views = {}
     # The device goes first: fetching its result is what makes the fenced copies to the host complete.
-    for tier in (DEVICE, HOST) if stack.config.write_policy else (DEVICE,):
+    for tier in dict.fromkeys(tier for tier, _ in lanes):
         pools = [pool for pool in lanes if pool[0] == tier]
         for pool, content in zip(pools, memory.read([lanes[pool].decode() for pool in pools]), strict=True):
-            targets = frozenset(arriving.get(pool, ()))
-            views[pool] = PoolView(*free_pages(stack, pool), lanes[pool].grain, lanes[pool].names, content, targets)
+            own, targets = lanes[pool], frozenset(arriving.get(pool, ()))
+            views[pool] = PoolView(*free_pages(stack, pool), own.grain, own.phase, own.names, content, targets)
     return views
 
 

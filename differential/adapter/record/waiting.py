@@ -26,9 +26,10 @@ class Waiting:
             self.cache.prefetch_from_storage = partial(self._prefetch, self.cache.prefetch_from_storage)
             self.cache.check_prefetch_progress = partial(self._progress, self.cache.check_prefetch_progress)
 
-    def watch(self, request: Req) -> None:
+    def watch(self, request: Req, looks_up: bool = True) -> None:
         self.requests[request.rid] = request
-        request.init_next_round_input = partial(self._look_up, request.init_next_round_input, request)
+        if looks_up:
+            request.init_next_round_input = partial(self._look_up, request.init_next_round_input, request)
 
     def _look_up(self, call: Callable[..., None], request: Req, *args: Params, **kwargs: Params) -> None:
         if not (args or kwargs):  # for its next chunk, a request is not matched again

@@ -16,6 +16,7 @@ from radixspec.differential.formats.operations import Generate
 from radixspec.invariants import traffic
 from radixspec.invariants.activities import Abort, Enqueue
 from radixspec.models.events import JoinSession
+from radixspec.models.serving.scheduling import answer_to
 from radixspec.models.state import Namespace
 
 _SWITCHES = (io_struct.AttachHiCacheStorageReqOutput, io_struct.DetachHiCacheStorageReqOutput)
@@ -32,11 +33,12 @@ class Request:
     is_announced: bool = False
     received: list[int] = field(default_factory=list)
     ending: str | None = None
+    verified: int = 0  # how many times its drafts were
 
 
 class Clients:
-    def __init__(self, log: CallLog, tags_sessions: bool) -> None:
-        self.log, self.tags_sessions = log, tags_sessions
+    def __init__(self, log: CallLog, tags_sessions: bool, role: str | None) -> None:
+        self.log, self.tags_sessions, self.role = log, tags_sessions, role
         self.conversation = Conversation()
         self.requests: dict[str, Request] = {}
         self.sessions: dict[str, bool] = {}  # those that are open: whether each streams
@@ -64,6 +66,8 @@ class Clients:
             fields["session_params"] = io_struct.SessionParams(id=op.session, rid=after)
         elif op.session:
             fields["session_id"] = op.session
+        if self.role:
+            fields |= {"bootstrap_host": "127.0.0.1", "bootstrap_port": 1, "bootstrap_room": len(self.requests)}
         sampling = SamplingParams(
             max_new_tokens=op.max_new_tokens, temperature=0, ignore_eos=op.ignore_eos, stop_token_ids=turn.stop_tokens
         )
@@ -95,7 +99,13 @@ class Clients:
         granted = None if is_refused else theirs.sampling_params.max_new_tokens
         owner = *op.key.namespace, op.lora
         options = op.ignore_eos, request.streams, op.reasoning
-        self.log.note(traffic.Asked(name, turn.answer, turn.stops, op.max_new_tokens, granted, owner, *options))
+        # A prefill server computes one token, whatever the request asks for.
+        asked = (
+            (answer_to(turn.prompt, 1), False, 1)
+            if self.role == "prefill"
+            else (turn.answer, turn.stops, op.max_new_tokens)
+        )
+        self.log.note(traffic.Asked(name, *asked, granted, owner, *options))
         self.log.note(Enqueue(name, request.namespace, tuple(request.text), op.priority))
         if op.session and self.tags_sessions and not (request.streams or is_refused):
             self.log.note(JoinSession(name, op.session))
@@ -116,7 +126,8 @@ class Clients:
                 tokens, cached, tiers = release.output_row(message, index)
                 ending, why = (reason["type"], reason.get("message") or "") if reason else (None, "")
                 counts = {tier: count for tier, count in (tiers or {}).items() if isinstance(count, int)} or None
-                self._take(traffic.Sent(name, tuple(tokens), ending, why, cached, counts))
+                # A decode server reports what the prefill server had cached too.
+                self._take(traffic.Sent(name, tuple(tokens), ending, why, *(cached, counts) * (self.role != "decode")))
         elif isinstance(message, io_struct.FlushCacheReqOutput):
             self.announce_all()
             self.log.note(traffic.Flushed(message.success))

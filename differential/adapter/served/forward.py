@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from itertools import accumulate, pairwise
+from collections.abc import Iterable
+from itertools import accumulate, pairwise, product
 from unittest.mock import patch
 
 import torch
@@ -13,28 +14,44 @@ from radixspec.differential.adapter.attention import Attention, Read
 from radixspec.differential.adapter.hardware import accesses
 from radixspec.differential.adapter.rank import Rank
 from radixspec.differential.adapter.theirs import Batch, Params, Tensor
+from radixspec.differential.formats.launch import Launch
 from radixspec.invariants.activities import Content, Forward
 from radixspec.invariants.stamps import BLANK, stamps_of
 from radixspec.models.serving.scheduling import answer_to
 from radixspec.models.state import MAMBA, SWA, key_of
 
 from .architecture import HEAD_SIZE, StandIn
-from .clients import Clients
+from .clients import Clients, Request
+
+
+def rows_of(batch: Batch, input_ids: Tensor, positions: Tensor) -> list[tuple[list[int], list[int]]]:
+    """Each request's tokens, and their positions."""
+    fed, places, mode = input_ids.tolist(), positions.tolist(), batch.forward_mode
+    is_even = mode.is_decode() or (mode.is_target_verify() if batch.spec_info else False)
+    counts = [len(fed) // len(batch.rids)] * len(batch.rids) if is_even else batch.extend_seq_lens_cpu
+    return [(fed[first:last], places[first:last]) for first, last in pairwise(accumulate(counts, initial=0))]
 
 
 class Model:
-    def __init__(self, rank: Rank, clients: Clients, module: StandIn, uses_torch_native: bool) -> None:
+    def __init__(self, rank: Rank, clients: Clients, module: StandIn, launch: Launch) -> None:
         self.stack, self.log, self.clients, self.module = rank.stack, rank.log, clients, module
-        self.attention, self.uses_torch_native = Attention(rank.stack, rank.lanes), uses_torch_native
+        self.attention = Attention(rank.stack, rank.lanes, bool(launch.flags.disaggregation_mode))
+        self.uses_torch_native, self.track_grid = launch.model.torch_native, rank.config.serving().track_grid
+        # A rank knows only its own reads, and every rank must emit the same.
+        self.shows_misreads = rank.stack.share.is_alone()
         self.forwards = 0
         module.compute = self.compute
 
+    def stamps_at(self, request: Request, text: list[int], places: Iterable[int]) -> list[int]:
+        """A token that is given another position leaves that position's bytes."""
+        own = stamps_of(key_of(text, request.namespace, 1, self.stack.config.eagle))
+        return [own[at] if 0 <= at < len(own) else BLANK for at in places]
+
     def compute(self, input_ids: Tensor, positions: Tensor, batch: Batch) -> list[int]:
-        stack, is_decode = self.stack, batch.forward_mode.is_decode()
-        ends, fed, places = batch.seq_lens.tolist(), input_ids.tolist(), positions.tolist()
-        spans = list(pairwise(accumulate([1] * len(ends) if is_decode else batch.extend_seq_lens_cpu, initial=0)))
-        starts = [end - (last - first) for end, (first, last) in zip(ends, spans, strict=True)]
-        table, rows = stack.rows.req_to_token, batch.req_pool_indices.tolist()
+        stack, rows = self.stack, rows_of(batch, input_ids, positions)
+        verifies = batch.forward_mode.is_target_verify()
+        starts = [end - len(fed) * (not verifies) for end, (fed, _) in zip(batch.seq_lens.tolist(), rows, strict=True)]
+        table = stack.rows.req_to_token
         live = (
             get_attn_backend().linear_attn_backend.forward_metadata.mamba_cache_indices.tolist()
             if stack.config.mamba
@@ -43,30 +60,52 @@ class Model:
         is_loading = (
             bool(stack.config.write_policy) and stack.cache.cache_controller.layer_done_counter.consumer_index >= 0
         )
-        reads = self.attention.read(
-            [table[row, :start].tolist() for row, start in zip(rows, starts, strict=True)], live, is_loading
-        )
+        before = [
+            table[row, :start].tolist() for row, start in zip(batch.req_pool_indices.tolist(), starts, strict=True)
+        ]
+        reads = self.attention.read(before, live, is_loading)
         if self.uses_torch_native and SWA in stack.layers:
-            self._read_windows_by_the_backend(batch, reads, starts, len(fed))
-        forwards, stamps = [], []
-        tokens: list[int] = []
-        for name, start, end, (first, last), read in zip(batch.rids, starts, ends, spans, reads, strict=True):
-            request = self.clients.requests[name]
-            text = [*request.text[:start], *fed[first:last]]
-            own = stamps_of(key_of(text, request.namespace, 1, False))
-            # A token that is given another position leaves that position's bytes.
-            stamps.append([own[at] if 0 <= at < len(own) else BLANK for at in places[first:last]])
-            tokens += answer_to(text, 1, misread=_misread(read, own[:start]))
-            output = (tokens[-1],) if end >= len(request.text) else ()
+            self._read_windows_by_the_backend(batch, reads, starts, len(input_ids))
+        forwards, stamps, tokens = [], [], []
+        for name, start, (fed, places), read in zip(batch.rids, starts, rows, reads, strict=True):
+            request, end = self.clients.requests[name], start + len(fed)
+            text = [*request.text[:start], *fed]
+            wrong = _misread(read, self.stamps_at(request, text, range(start))) if self.shows_misreads else 0
+            # Each draft is answered, and only a prefill's last token.
+            answers = [answer_to(text[:at], 1, wrong)[0] for at in range(start + 1 if verifies else end, end + 1)]
+            output = answers if end >= len(request.text) else []
+            if verifies:
+                end = start + next((at for at in range(1, len(fed)) if fed[at] != answers[at - 1]), len(fed))
+                output, request.verified = answers[: end - start], request.verified + 1
             request.text += output
-            forwards.append(self.log.note(Forward(name, start, end, None, output, *read)))
+            stamps.append(self.stamps_at(request, [*text[:end], *request.text[end : end + 1]], places))
+            tokens += answers
+            forwards.append(self.log.note(Forward(name, start, end, None, tuple(output), *read)))
         self.attention.write_kv(batch.out_cache_loc, [stamp for own in stamps for stamp in own])
-        if live:
+        if live and verifies:
+            self._offer_states(batch, forwards, stamps, live)
+        elif live:
             self.attention.write_states({slot: own[-1] for slot, own in zip(live, stamps, strict=True)})
             self._save_states(batch, forwards, stamps, reads)
         accesses.launch("a forward", [accesses.Touch(self.clients, "output", [self.forwards], True)])
         self.forwards += 1
         return tokens
+
+    def _states_for(self, part: str, index: int, stamps: list[int], like: Tensor) -> Tensor:
+        rows = self.attention.lanes[MAMBA].as_bytes(f"layer {self.stack.layers[MAMBA][index]} {part}", stamps)
+        return rows.view(like.dtype).view(len(stamps), *like.shape[1:])
+
+    def _offer_states(self, batch: Batch, forwards: list[Forward], stamps: list[list[int]], live: list[int]) -> None:
+        """The state after each draft. SGLang then commits one, and may save another."""
+        states = self.stack.allocator.state.pool.mamba_cache
+        for part, scratch in (("conv", states.intermediate_conv_window[0]), ("temporal", states.intermediate_ssm)):
+            for (index, layer), (row, own) in product(enumerate(scratch), enumerate(stamps)):
+                layer[row] = self._states_for(part, index, own, layer[row])
+        slots = [] if batch.mamba_track_indices is None else batch.mamba_track_indices.tolist()
+        for forward, slot in zip(forwards, slots, strict=False):
+            if slot >= 0 and (boundary := forward.end // self.track_grid * self.track_grid) > forward.start:
+                forward.tracked, live = boundary, [*live, slot]
+        self.attention.touch(MAMBA, live, True)
 
     def _save_states(self, batch: Batch, forwards: list[Forward], stamps: list[list[int]], reads: list[Read]) -> None:
         """SGLang's backend chooses which state is saved, and where."""
@@ -89,10 +128,9 @@ class Model:
                 for first, own in zip(firsts, stamps, strict=True)
                 for it in (_one(first), *own[chunk - 1 : -1 : chunk])
             ]
-            words, layers = torch.as_tensor(lanes.encode(inner)), len(lanes.buffers) // 2
             for index, states in enumerate(self.stack.allocator.state.pool.mamba_cache.temporal):
                 lanes.write(targets, [every[at] for at in last_inputs], only=index)
-                chunks = words[layers + index].view(states.dtype).view(1, len(inner), *states.shape[1:])
+                chunks = self._states_for("temporal", index, inner, states)[None]
                 backend._track_mamba_state_extend(batch, chunks, states, metadata)
             before = list(accumulate(map(len, stamps), initial=0))
             lengths = [forwards[row].start + at + 1 - before[row] for row, at in zip(rows, last_inputs, strict=True)]
@@ -125,10 +163,10 @@ def _one(content: Content) -> int:
     return content if isinstance(content, int) else content[-1]
 
 
-def _misread(read: Read, before: tuple[int, ...]) -> int:
+def _misread(read: Read, before: list[int]) -> int:
     """0 if every slot held what the text before it wrote."""
     wrong = 0
     for seen in read.seen.values():
-        if tuple(seen) != (expected := before[len(before) - len(seen) :] if before else (BLANK,) * len(seen)):
+        if seen != (expected := before[len(before) - len(seen) :] if before else [BLANK] * len(seen)):
             wrong += 1 + hash((*seen, *expected)) % 1000
     return wrong

@@ -12,6 +12,7 @@ from sglang.srt.managers import io_struct
 from radixspec.differential.adapter import release
 from radixspec.differential.adapter.exceptions import swallowed
 from radixspec.differential.adapter.hardware.standins import Clock
+from radixspec.differential.adapter.interface import Member
 from radixspec.differential.adapter.rank import Rank, drain
 from radixspec.differential.adapter.stack import Stack
 from radixspec.differential.adapter.theirs import Message, Server
@@ -28,10 +29,9 @@ from .clients import Clients
 from .forward import Model
 from .leftovers import leftovers
 from .loop import Loop
+from .script import IDLE_ROUNDS, BesideTheScheduler, Script, Standing
 from .taps import Taps
 
-IDLE_ROUNDS = 24  # SGLang refuses a load-back, or puts a staged prefetch off, a few times before it does without
-ROUNDS_PER_TOKEN = 8  # with room for retractions, and for what is then computed again
 # These leave the tree alone, so they can wait for the next look.
 _QUIET = (
     on.Forward,
@@ -49,46 +49,76 @@ _QUIET = (
 )
 
 
-class Served:
+class Served(Script):
+    """One rank. If it is the only one, it also takes the case's operations."""
+
     def __init__(
         self, server: Server, loop: Loop, stack: Stack, scheduling: Scheduling, folder: Path, launch: Launch
     ) -> None:
-        self.server, self.loop, self.folder, self.config = server, loop, folder, stack.config
-        self.serving = replace(stack.config.serving(), scheduling=scheduling, rows=scheduling.most_running)
+        self.server, self.loop, self.folder, self.scheduling = server, loop, folder, scheduling
+        serving = replace(stack.config.serving(), scheduling=scheduling, rows=scheduling.most_running)
         self.rank = release.driver(Rank)(stack, folder)
-        self.ranks, self.log = [self.rank], self.rank.log
+        self.members, self.log = [Member(stack.config, serving)], self.rank.log
         self.transfers = self.rank.transfers if isinstance(self.rank.transfers, Transfers) else None
-        self.clients = Clients(self.log, stack.config.sessions)
-        self.model = Model(self.rank, self.clients, server.tp_worker.model_runner.model, launch.model.torch_native)
-        self.taps = Taps(server, self.rank, self.clients, scheduling, self._look_if_needed)
+        self.clients = Clients(self.log, stack.config.sessions, scheduling.role)
+        self.model = Model(self.rank, self.clients, server.tp_worker.model_runner.model, launch)
+        if scheduling.drafts:
+            from .speculation import Drafter  # older releases lack what it imports
+
+            server.draft_worker.draft_worker.draft_runner.model.compute = Drafter(self.model).compute
+        self.taps = Taps(server, self.rank, self.clients, scheduling, self.look_if_needed)
         self.rank.holders, loop.hear = self.taps.holders, self.clients.hear
         self.looks: list[Look] = []
         self.on_their_way: list[Event] = []  # what the inbox holds, beside requests
         self.is_paused = False
         self.allows_streaming = launch.flags.enable_streaming_session  # or the HTTP server turns such a session away
-        Taps.active = self.taps
-        loop.start(server.run_event_loop)
 
-    def take(self, op: ops.Op, look: bool = True) -> Iterator[Look]:
-        match op:
-            case ops.Iterate():
-                for _ in range(op.times):
-                    yield from self._round(op.held)
-            case ops.Settle():
-                yield from self._settle()
-                yield self._look("settle" if not self._is_busy() else "iterate")
-            case ops.Release():
-                yield from self._release()
-            case ops.Drain():
-                Taps.active = self.taps
-                drain(self.ranks, lambda job: job(0), self._settle_copies)
-                yield self._look("drain")
-            case ops.Land() | ops.Work() | ops.Wait() | ops.FailStorage() | ops.LosePage():
-                self.rank.let_happen(op)
-                swallowed.raise_first()
-                yield self._look(str(op.__struct_config__.tag))
-            case _ if message := self._message_for(op):
-                self.loop.inbox.append(message)
+    def start(self) -> Served:
+        Taps.active = self.taps
+        self.loop.start(self.server.run_event_loop)
+        return self
+
+    def take_activity(self) -> bool:
+        return self.log.take_activity()
+
+    def take_unseen(self) -> dict[int, list[Event]]:
+        return {0: self.log.take()}
+
+    def send(self, op: ops.Op) -> None:
+        if message := self._message_for(op):
+            self.loop.inbox.append(message)
+
+    def let_happen(self, op: BesideTheScheduler) -> Iterator[Look]:
+        self.rank.let_happen(op)
+        swallowed.raise_first()
+        yield self.look(str(op.__struct_config__.tag))
+
+    def standing(self) -> Standing:
+        requests, unfinished = self.clients.requests, self.clients.unfinished()
+        turns = {it: requests[it].turn for it in (*self.taps.refused[-1:], *unfinished) if it in unfinished}
+        return Standing(
+            self.model.forwards,
+            {name: len(turn.prompt) + len(turn.answer) for name, turn in turns.items()},
+            bool(self.loop.inbox or unfinished or (self.transfers and self.transfers.pending())),
+            self.is_paused,
+            sorted(self.clients.used_sessions | {it.op.session for it in requests.values() if it.op.session}),
+        )
+
+    def conclude(self, operation: str) -> Iterator[Look]:
+        if operation == "release":
+            now = self.standing()
+            for left in leftovers(self.server, self.clients.requests.keys() - now.unfinished - set(now.sessions)):
+                self.log.note(left)
+        yield self.look(operation)
+
+    def tell_of_a_stall(self, request: str, keeps_running: bool) -> Iterator[Look]:
+        self.log.note(traffic.Stalled(request, self.scheduling.chunk, keeps_running))
+        yield self.look("iterate")
+
+    def drain(self) -> Iterator[Look]:
+        Taps.active = self.taps
+        drain([self.rank], lambda job: job(0), self._settle_copies)
+        yield self.look("drain")
 
     def _message_for(self, op: ops.Op) -> Message:
         clients = self.clients
@@ -134,37 +164,43 @@ class Served:
                 return io_struct.DetachHiCacheStorageReqInput()
         return None
 
-    def _look(self, operation: str) -> Look:
+    def look(self, operation: str) -> Look:
         is_same_tree = bool(self.rank.last.pools) and operation == "iterate" and _are_quiet(self.log.open[0])
-        return Look(operation, [self.rank.observe(is_same_tree)])
+        return Look(operation, {0: self.rank.observe(is_same_tree)})
 
-    def _look_if_needed(self, operation: str) -> None:
+    def look_if_needed(self, operation: str) -> None:
         if len(self.log.open) == 1 and not _are_quiet(self.log.open[0]):
-            self.looks.append(self._look(operation))
+            self.looks.append(self.look(operation))
 
-    def _round(self, is_held: bool = False) -> Iterator[Look]:
-        if self.transfers and not is_held and self._let_everything_land(self.transfers):
-            yield self._look("work")
-        Taps.active, Clock.now, backend = self.taps, self.rank.now, self._backend()
+    def note_what_arrives(self) -> None:
         while self.on_their_way:
             self.log.note(self.on_their_way.pop(0))
+
+    def go_on(self) -> None:
+        Taps.active, Clock.now, backend = self.taps, self.rank.now, self._backend()
         swallowed.errors.clear()
-        try:
-            with envs.SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR.override(str(self.folder)):
-                self.loop.go_round()
-            swallowed.raise_first()
-            self.taps.after_inputs()  # a paused loop plans no batch
-        except Exception:
-            yield from self._taken_looks()  # what went wrong before may be the cause
-            raise
+        with envs.SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR.override(str(self.folder)):
+            self.loop.go_on()
+        swallowed.raise_first()
         if self.transfers and self._backend() is not backend:
             self.transfers.watch_backend()
-        looks = self._taken_looks()
+
+    def round(self, op: ops.Iterate) -> Iterator[Look]:
+        if self.transfers and not op.held and self._let_everything_land(self.transfers):
+            yield self.look("work")
+        self.note_what_arrives()
+        try:
+            self.go_on()
+            self.taps.after_inputs()  # a paused loop plans no batch
+        except Exception:
+            yield from self.take_looks()  # what went wrong before may be the cause
+            raise
+        looks = self.take_looks()
         yield from looks
         if self.log.open[0] or not looks:
-            yield self._look("iterate")
+            yield self.look("iterate")
 
-    def _taken_looks(self) -> list[Look]:
+    def take_looks(self) -> list[Look]:
         looks, self.looks = self.looks, []
         return looks
 
@@ -181,49 +217,6 @@ class Served:
                 has_worked = True
         swallowed.raise_first()
         return has_worked
-
-    def _is_busy(self) -> bool:
-        return bool(self.loop.inbox or self.clients.unfinished() or (self.transfers and self.transfers.pending()))
-
-    def _settle(self) -> Iterator[Look]:
-        """Goes round until every request has ended. One that gets no further is told of, and aborted."""
-        requests = [self.clients.requests[name] for name in self.clients.unfinished()]
-        rounds = ROUNDS_PER_TOKEN * sum(len(it.turn.prompt) + len(it.turn.answer) + IDLE_ROUNDS for it in requests)
-        idle, given_up = 0, set[str]()
-        while idle < 2 or (self._is_busy() and not self.is_paused):
-            forwards, rounds = self.model.forwards, rounds - 1
-            yield from self._round()
-            idle = 0 if self.model.forwards > forwards else idle + 1
-            if idle > IDLE_ROUNDS or rounds < -IDLE_ROUNDS:
-                stuck = [
-                    name
-                    for name in (*self.taps.refused[-1:], *self.clients.unfinished())
-                    if name in self.clients.unfinished()
-                ]
-                if not stuck or stuck[0] in given_up:
-                    return  # the checks at the end say what is left
-                assert self.serving.scheduling is not None
-                self.log.note(
-                    traffic.Stalled(stuck[0], self.serving.scheduling.chunk, keeps_running=idle <= IDLE_ROUNDS)
-                )
-                given_up.add(stuck[0])
-                yield self._look("iterate")
-                yield from self.take(ops.Abort(stuck[0]))
-                idle = 0
-
-    def _release(self) -> Iterator[Look]:
-        yield from self.take(ops.Resume())
-        yield from self._settle()
-        if sessions := sorted(
-            self.clients.used_sessions | {it.op.session or "" for it in self.clients.requests.values()} - {""}
-        ):
-            for session in sessions:
-                yield from self.take(ops.Close(session))
-            yield from self.take(ops.Wait())  # a close that was put off is made up for in time
-            yield from self._settle()
-        for left in leftovers(self.server, self.clients.requests.keys() - self.clients.unfinished() - set(sessions)):
-            self.log.note(left)
-        yield self._look("release")
 
     def _settle_copies(self) -> None:
         for _ in range(IDLE_ROUNDS):

@@ -40,7 +40,9 @@ _OF_CLASSES = {
 @contextmanager
 def installed() -> Iterator[None]:
     def tapped(call: Call, tap: str) -> Call:
-        return lambda *args, **kwargs: getattr(Taps.active, tap)(call, *args, **kwargs)
+        return lambda *args, **kwargs: (
+            getattr(Taps.active, tap)(call, *args, **kwargs) if Taps.active else call(*args, **kwargs)
+        )
 
     with ExitStack() as undo:
         for owner, methods in _OF_CLASSES.items():
@@ -52,7 +54,7 @@ def installed() -> Iterator[None]:
 
 
 class Taps:
-    active: ClassVar[Taps]  # of the core whose turn it is
+    active: ClassVar[Taps | None] = None  # of the core whose turn it is. None while a scheduler starts
 
     def __init__(
         self, server: Server, rank: Rank, clients: Clients, scheduling: Scheduling, look: Callable[[str], None]
@@ -66,7 +68,7 @@ class Taps:
         self.refused: list[str] = []
         self.check_hicache_events = self.cache.check_hicache_events
         taps: list[tuple[object, str, Call]] = [
-            (server, "get_next_batch_to_run", self.planning),
+            (server, f"get_next{f'_disagg_{scheduling.role}' * bool(scheduling.role)}_batch_to_run", self.planning),
             (server, "get_new_batch_prefill", self.before_admission),
             (server, "run_batch", self.batch),
             (server, "process_batch_result", self.result),
@@ -101,7 +103,7 @@ class Taps:
         self.clients.announce_all()
         call(request, *args, **kwargs)
         self.clients.requests[request.rid].theirs = request
-        self.waiting.watch(request)
+        self.waiting.watch(request, looks_up=self.scheduling.role != "decode")
 
     def planning(self, call: Call, *args: Params, **kwargs: Params) -> Result:
         self.after_inputs()
@@ -180,7 +182,8 @@ class Taps:
         chosen = batch.reqs if selected_indices is None else [batch.reqs[index] for index in selected_indices]
         with self.log.span(on.DecodeRoom([request.rid for request in chosen])) as room:
             room.fits = bool(call(batch, selected_indices, *args, **kwargs))
-            room.free = snapshot.free_tokens(self.rank.stack)
+            # How much is set aside for drafts is not stated.
+            room.free = {} if self.scheduling.drafts else snapshot.free_tokens(self.rank.stack)
         return room.fits
 
     def decode(self, call: Call, batch: Batch, *args: Params, **kwargs: Params) -> Result:
@@ -190,7 +193,8 @@ class Taps:
     def retracted(self, call: Call, request: Req, *args: Params, **kwargs: Params) -> None:
         self.clients.announce_all()
         own = self.clients.requests[request.rid]
-        del own.text[len(own.turn.prompt) + len(own.received) :]  # a token that is still on its way is dropped
+        # A token that is still on its way is dropped. A decode server holds the first one back, and keeps it.
+        del own.text[len(own.turn.prompt) + max(len(own.received), self.scheduling.role == "decode") :]
         self.log.note(on.Retract(request.rid, len(own.text)))
         call(request, *args, **kwargs)
 
