@@ -205,7 +205,7 @@ class KeyChain(Event):
 @dataclass
 class WriteToStorage(Event):
     hashes: list[str]
-    written: int
+    written: int | None  # None on a rank whose bytes another one stores
 
 
 @dataclass

@@ -25,7 +25,8 @@ from .activities import Admission, Checkpoint, Content, DecodeRoom, Eviction, Fo
 from .history import Step
 from .observation import Pool, Race
 from .positions import cached_positions, leads_to
-from .traffic import Planning, Releasing
+from .stamps import stamps_of
+from .traffic import HeldBack, Planned, Planning, Releasing
 
 
 def of_a_short_hit(step: Step, key: Prefix, hit: int) -> Iterator[str]:
@@ -50,6 +51,16 @@ def of_a_wrong_state(step: Step, content: Content, key: Prefix | None = None) ->
         yield "state saved after a request's end, over one whose step overlapped no decode step"
     if isinstance(content, int) and content in step.history.out_of_turn:
         yield "another state of a request that passed a boundary in a mixed batch, and ended short of its latest"
+    if isinstance(content, int) and content in step.history.dropped_states:
+        yield "the state after a step that a decode server's retraction dropped"
+    for last in (it for own in step.history.ended_mixed.values() for it in own):
+        text = step.text(last.request)
+        if content == stamps_of(text)[last.start] and key in (None, text.cut(last.start)):
+            yield "with drafts, the state after a last step in a mixed batch, which the key leaves out"
+    for name in step.history.saved_twice:
+        is_its_key = key is not None and key.units and stamps_of(key)[-1] in step.history.saved_states[name]
+        if is_its_key or (isinstance(content, int) and content in step.history.saved_states[name]):
+            yield "a state of a request whose drafts passed two boundaries in steps that overlap"
     if isinstance(content, int) and content in step.history.off_grid_states:
         text, last = step.history.writers[content]
         page = step.serving.tree.page
@@ -87,6 +98,20 @@ def of_a_drop(step: Step, name: str) -> Iterator[str]:
     prefilling = (step.history.requests[it] for it, view in step.after.requests.items() if view.row)
     if is_last and any(0 < it.computed < it.prompt_length for it in prefilling):
         yield "no room to decode alone, beside a request in mid-prefill"
+    scheduling, others = step.serving.scheduling, [it for it in step.after.requests.values() if it.row]
+    if is_last and scheduling and scheduling.stages > 1 and others:
+        yield "no room for the last request of one micro-batch, beside those of another"
+    elif is_last and scheduling and scheduling.drafts and not others and _lacks_room_for_drafts(step, name):
+        yield "the only request has no room for its drafts"
+
+
+def _lacks_room_for_drafts(step: Step, name: str) -> bool:
+    """Slots are set aside for two steps. A window's pool holds at most what is above the request's floor."""
+    request, scheduling = step.history.requests[name], step.serving.scheduling
+    assert scheduling is not None
+    needed = len(request.tokens) + 2 * (scheduling.drafts + 1) + step.serving.tree.page
+    sizes = {part: len(it.pages) * it.page for (tier, part), it in step.after.pools.items() if tier == DEVICE}
+    return needed > sizes[FULL] or needed - request.floor > sizes.get(SWA, needed)
 
 
 def of_a_race(step: Step, race: Race) -> Iterator[str]:
@@ -182,10 +207,20 @@ def of_an_exception(step: Step) -> Iterator[str]:
     before_its_unlock = step.calls[-2] if isinstance(last, Unlock) and len(step.calls) > 1 else last
     if isinstance(before_its_unlock, Releasing) and before_its_unlock.request in _published_thinking(step):
         yield "a retraction frees thinking that the request has already published"
+    if isinstance(last, HeldBack) and step.serving.tree.state_grid:
+        yield "a chunk with a state is held back from the tree"
+    if _outgrows_a_rank(step):
+        yield "a batch has more tokens than one rank's share of the pool"
     if _sorts_a_streaming_turn(step):
         yield "dfs-weight sorts a queue that holds a later turn of a streaming session"
     if isinstance(last, EvictHost) and last.component == MAMBA and last.fell_short and not last.host_room:
         yield "no host state is free or can be evicted"
+
+
+def _outgrows_a_rank(step: Step) -> bool:
+    share = step.serving.scheduling and step.serving.scheduling.share_of_the_pool
+    requests = [step.history.requests[name] for plan in step.of(Planned)[-1:] for name in plan.prefilled]
+    return bool(share and sum(len(it.tokens) - it.computed for it in requests) > share)
 
 
 def _sorts_a_streaming_turn(step: Step) -> bool:

@@ -42,7 +42,19 @@ from .activities import (
 )
 from .observation import Observation, Snapshot
 from .stamps import stamps_of
-from .traffic import Asked, Cancel, Parked, Planned, Processing, Received, Releasing, Resumed, Sent, TransferFailed
+from .traffic import (
+    Asked,
+    Cancel,
+    HeldBack,
+    Parked,
+    Planned,
+    Processing,
+    Received,
+    Releasing,
+    Resumed,
+    Sent,
+    TransferFailed,
+)
 
 
 class Publication(NamedTuple):
@@ -155,6 +167,7 @@ class History:
         self.asked: dict[str, Asked] = {}
         self.cancelled: set[str] = set()
         self.in_sessions: set[str] = set()  # the turns of streaming sessions
+        self.held_back: set[str] = set()  # the requests with a chunk that a prefill server did not publish at once
         self.misled: set[str] = set()  # the requests that have read wrong bytes
         self.wrong_states: set[Prefix] = set()  # the keys under which the check on content has found one
         self.resumed: dict[str, str] = {}  # by request: the streaming session that its latest lookup went to
@@ -168,6 +181,10 @@ class History:
         self.saved_states: dict[str, set[int]] = defaultdict(set)  # by request: the stamps of all that it has saved
         self.passed_a_boundary: set[str] = set()  # the requests that did so in a mixed batch, which saves nothing
         self.out_of_turn: set[int] = set()  # the states of those that then ended short of their latest
+        self.mixed_steps: set[tuple[str, int]] = set()  # the decode steps in a batch with a prefill, by their start
+        self.ended_mixed: dict[str, list[Forward]] = defaultdict(list)  # with drafts: such a one, if it was the last
+        self.saved_twice: set[str] = set()  # the requests whose drafts passed a boundary in two overlapping steps
+        self.dropped_states: set[int] = set()  # the stamps of steps that were under way as a decode server retracted
         self.overrun_states: set[int] = set()  # the stamps of what was saved after a request's end, while it kept one
 
     def advance(self, seen: Observation, operation: str) -> Step:
@@ -186,10 +203,14 @@ class History:
                 old = self.requests[event.request]
                 tokens = old.tokens[: event.kept]
                 self.requests[event.request] = Request(old.namespace, tokens, old.prompt_length, old.priority)
+                for dropped in self.unread.pop(event.request, ()) if self.serving.role == "decode" else ():
+                    self.dropped_states.add(stamps_of(old.text(self.serving))[dropped.end - 1])
                 self.unread.pop(event.request, None)
             case Asked():
                 self.asked[event.request] = event
                 self.in_sessions.update([event.request] * event.streams)
+            case HeldBack():
+                self.held_back.add(event.request)
             case Received():
                 self._receive(event)
             case Cancel() | TransferFailed():
@@ -262,8 +283,7 @@ class History:
 
     def is_awaited(self, name: str) -> bool:
         """It has slots on a decode server, and its KV has not come."""
-        scheduling = self.serving.scheduling
-        return bool(scheduling and scheduling.role == "decode") and not self.requests[name].computed
+        return self.serving.role == "decode" and not self.requests[name].computed
 
     def _forward(self, forward: Forward) -> None:
         name, request, page = forward.request, self.requests[forward.request], self.serving.tree.page
@@ -273,6 +293,12 @@ class History:
             self.early_states.add((name, forward.tracked))
         elif self.batch_prefills and forward.end % self.serving.track_grid == 0:
             self.passed_a_boundary.add(name)
+        if name in self.decoding and forward.tracked and any(it.tracked for it in self.unread[name][-1:]):
+            self.saved_twice.update([name] * (forward.end - forward.start > 1 or len(self.unread[name][-1].output) > 1))
+        if name in self.decoding and self.batch_prefills:
+            self.mixed_steps.add((name, forward.start))
+        else:
+            self.mixed_steps.discard((name, forward.start))
         self.left_a_prefill.discard(name)
         self.left_a_prefill.update([name] * self.batch_prefills)
         if self.serving.scheduling:
@@ -298,15 +324,22 @@ class History:
 
     def _read_result(self, forward: Forward, ends: bool) -> None:
         """The scheduler takes up a decode step's state with its result."""
-        if forward.start >= self.prefilled[forward.request]:
-            requests.save_state(
-                self.serving, self.requests[forward.request], forward.tracked, None if ends else forward.end
-            )
+        scheduling, grid = self.serving.scheduling, self.serving.track_grid
+        if ends and scheduling and scheduling.drafts and (forward.request, forward.start) in self.mixed_steps:
+            self.ended_mixed[forward.request].append(forward)
+        is_given_up = ends and scheduling and scheduling.drafts and scheduling.tracks_lazily
+        if forward.start >= self.prefilled[forward.request] and not is_given_up:
+            passed = max(forward.end // grid * grid, forward.start + 1)  # drafts may go beyond a boundary
+            requests.save_state(self.serving, self.requests[forward.request], forward.tracked, None if ends else passed)
 
     def _checkpoint(self, checkpoint: Checkpoint, step: Step) -> None:
         name = checkpoint.request
         request, inserts = self.requests[name], checkpoint.within(Insert)
         before = replace(request)
+        if checkpoint.finished and self.serving.scheduling and self.serving.scheduling.drafts:
+            # With drafts a step counts only once its result is read, and a last one in a mixed batch never does.
+            steps = [it for it in self.unread[name] if it.start >= self.prefilled[name]] + self.ended_mixed[name]
+            request.computed = min([request.computed, *(it.start for it in steps)])
         if checkpoint.stop:
             requests.stop_at(self.serving, request, checkpoint.stop)
             self.out_of_turn |= self.saved_states[name] if name in self.passed_a_boundary else set()

@@ -63,7 +63,7 @@ def _checks(serving: Serving, scope: Scope) -> Iterator[tuple[str, Check]]:
     settings, single = serving.tree, scope.every_step
     has_host_cache = bool(settings.write_policy) and not settings.buffer_only
     writes = single and scope.knows_write_policy
-    only_decodes = bool(serving.scheduling and serving.scheduling.role == "decode")
+    only_decodes = serving.role == "decode"
     has_storage, waits = single and scope.storage, scope.prefetch_policy
     safety: list[tuple[object, str, Check]] = [
         (settings.write_policy or serving.scheduling, races.CHECK, races.check),

@@ -99,6 +99,13 @@ class SentKv(Event):
 
 
 @dataclass
+class HeldBack(Event):
+    """A chunk was computed before the decode server answered, and is not published yet."""
+
+    request: str
+
+
+@dataclass
 class TransferFailed(Event):
     """A chunk was lost, or the other server gave the request up."""
 

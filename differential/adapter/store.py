@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
@@ -96,7 +97,7 @@ class Store:
         group = self.stack.cache.host_pool_group
 
         def on_host(keys: Sequence[str], slots: Tensor, pool: Params) -> list[Page]:
-            firsts, suffix = slots.tolist()[:: len(slots) // max(len(keys), 1) or 1], f".{pool.value}"
+            firsts, suffix = slots.tolist()[:: len(slots) // max(len(keys), 1) or 1], f".{getattr(pool, 'value', pool)}"
             read = group.get_pool(pool).get_data_page
             return [(key, suffix * (suffix != ".kv"), partial(read, at)) for key, at in zip(keys, firsts, strict=True)]
 
@@ -108,30 +109,34 @@ class Store:
             pages: list[Page] = [(key, "", page.clone) for key, page in zip(args[0], args[1], strict=True)]
             yield pages, result if name == "batch_get" else [True] * len(pages)
 
-    def _files(self) -> list[Path]:
-        return sorted(self.folder.rglob("*.bin")) if self.folder else []
+    def _files(self) -> dict[str, str]:
+        """Each page's folder, by its file's name. Paths would cost more than all else that a look does."""
+        folders = os.walk(self.folder) if self.folder else ()
+        return dict(sorted((name, folder) for folder, _, names in folders for name in names if name.endswith(".bin")))
 
     def has_changed(self) -> None:
         vars(self).pop("restorable", None)
 
     def lose_page(self, index: int) -> bool:
-        if paths := [] if self.is_shadowed else self._files():
-            paths[index % len(paths)].unlink()
+        if files := [] if self.is_shadowed else list(self._files().items()):
+            name, folder = files[index % len(files)]
+            Path(folder, name).unlink()
             self.has_changed()
-        return bool(paths)
+        return bool(files)
 
     @cached_property
     def restorable(self) -> dict[str, StoredPage]:
         """A page cannot be restored without the file of each pool and each rank."""
-        paths = self._files()
-        self.stamps = {it.name: self.stamps.get(it.name) or self._stamps_in(it) for it in paths}
+        files = self._files().items()
+        self.stamps = {name: self.stamps.get(name) or self._stamps_in(Path(folder, name)) for name, folder in files}
+        copies = {component: self._copies(component) for component in (FULL, SWA, MAMBA)} if files else {}
         groups: dict[tuple[str, str], list[str]] = defaultdict(list)
         for name in self.stamps:
             groups[name[:HASH_DIGITS], self._component_of(name)].append(name)
         return {
             min(names): StoredPage(component, frozenset().union(*map(self.stamps.__getitem__, names)))
             for (_, component), names in groups.items()
-            if len(names) >= self._copies(component)
+            if len(names) >= copies[component]
         }
 
     def _copies(self, component: str) -> int:

@@ -194,7 +194,9 @@ class Transfers:
         finally:
             del queue.get
         if worker == "write" and self.pipelines:
-            self.log.note(on.WriteToStorage(list(item.hash_value), item.completed_tokens))
+            share = self.stack.share
+            is_a_writer = share.rank * share.stages < share.writers(self.stack.config, FULL)
+            self.log.note(on.WriteToStorage(list(item.hash_value), item.completed_tokens if is_a_writer else None))
         if worker == "write":
             self.store.has_changed()
 

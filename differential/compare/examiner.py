@@ -33,6 +33,7 @@ class Examiner:
         has_spec, knows_the_tiers = has_spec and not new_choices, not any("hicache" in flag for flag in new_choices)
         # A directed case's two ranks have a store each. Later stages, and a decode server, follow what was decided.
         follows = serving.scheduling and (serving.scheduling.stage or serving.scheduling.role == "decode")
+        follows = follows or serving.uses_tickets  # the rules of storage are not stated for them
         has_storage = config.storage and config.ranks == 1 and knows_the_tiers and not follows
         scope = Scope(
             every_step, has_spec, config.kv_events, has_storage, config.linker, config.prefetch_policy, knows_the_tiers

@@ -131,6 +131,8 @@ class Lockstep:
             deviations = [deviation for deviation, finding in FINDINGS.items() if finding in listed]
             scope = self.watch.spacing == 1, release.follows_spec, deviations, self.new_choices
             subject.examiners += [Examiner(it.config, it.serving, *scope) for it in subject.deployment.members]
+            for other in subject.examiners[1:]:  # a page in the store may be another server's
+                other.judge.history.writers = subject.examiners[0].judge.history.writers
             for look in subject.unexamined:
                 self._examine_each(subject, look)
         if subject is self.subjects[0]:

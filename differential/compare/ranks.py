@@ -66,7 +66,9 @@ class Agreement:
         retracted = {it.request for it in events if isinstance(it, around.Retract)}
         if len(retracted) > 1 and not any(isinstance(it, around.DecodeRoom | traffic.Paused) for it in events):
             self.preempted.append(retracted)
-        for call in (it for it in events if type(it) in _DECIDED):
+        # With tickets the first stage starts each prefetch for all.
+        own_alone = around.Prefetch if members[rank].serving.uses_tickets else None
+        for call in (it for it in events if type(it) in _DECIDED and type(it) is not own_alone):
             fields = vars(call) | (vars(call.result) if isinstance(call, NextVictim) else {})
             subject = [call.name, *(fields.get(name) for name in ("request", "key", "node"))]
             own = _Decision(call, [subject, *(fields[name] for name in _DECIDED[type(call)])])

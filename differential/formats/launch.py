@@ -46,6 +46,8 @@ class Model(Record, frozen=True):
             raise ValueError("mla and dsa take no window and no side_states")
         if self.side_states and (self.window or not self.mamba_chunk_size):
             raise ValueError("side_states needs mamba_chunk_size, and takes no window")
+        if self.mtp and self.window:
+            raise ValueError("mtp takes no window")
         if self.attention == "dsa" and self.mamba_chunk_size:
             raise ValueError("dsa takes no mamba_chunk_size")
 

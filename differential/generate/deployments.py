@@ -60,7 +60,7 @@ def _disaggregation(dice: Dice, parts: Parts) -> None:
         decode["disaggregation_decode_enable_radix_cache"] = True
         decode |= (
             {name: it for name, it in flags.items() if "hicache" in name or "hierarchical" in name}
-            if dice.chance(0.4) and "hicache_host_memory_mode" not in flags
+            if dice.chance(0.5) and "hicache_host_memory_mode" not in flags and "window" not in parts["model"]
             else {}
         )
     flags |= {"disaggregation_mode": "prefill"} | dice.sometimes(0.2, optimistic_prefill_attempts=[1, 2])
@@ -71,9 +71,9 @@ def _speculation(dice: Dice, parts: Parts) -> None:
     _drop(parts, "side_states", "strip")
     flags, steps = parts["flags"], dice.choice([1, 2, 2, 3])
     flags |= {"speculative_algorithm": "EAGLE", "speculative_num_steps": steps}
-    parts["model"] |= dice.sometimes(0.5, mtp=[True])
-    if isinstance(interval := flags.get("mamba_track_interval"), int):  # one step passes at most one boundary
-        flags["mamba_track_interval"] = interval * math.ceil((steps + 1) / interval)
+    parts["model"] |= dice.sometimes(0.5 * ("window" not in parts["model"]), mtp=[True])
+    if isinstance(interval := flags.get("mamba_track_interval"), int):  # as in use, two steps pass one boundary at most
+        flags["mamba_track_interval"] = interval * math.ceil(2 * (steps + 1) / interval)
 
 
 def _latent(parts: Parts, attention: str = "mla") -> None:
@@ -93,8 +93,9 @@ def _context(dice: Dice, parts: Parts) -> None:
         and page > 1
     ):
         flags |= {"page_size": page // 2, "max_total_tokens": tokens // 2}
-    if flags.get("mamba_radix_cache_strategy") == "no_buffer":
-        del flags["mamba_radix_cache_strategy"]
+    if "mamba_chunk_size" in parts["model"] and flags.get("mamba_radix_cache_strategy") != "extra_buffer_lazy":
+        flags["mamba_radix_cache_strategy"] = "extra_buffer"
+    _drop(parts, "host_memory_mode")
 
 
 def _pools(dice: Dice, parts: Parts) -> None:
@@ -115,9 +116,8 @@ def _pools(dice: Dice, parts: Parts) -> None:
 
 
 def _backends(dice: Dice, parts: Parts) -> None:
-    flags = parts["flags"]
-    if isinstance(options := flags.get("hicache_storage_backend_extra_config"), dict):
-        flags["hicache_storage_backend"] = "fast_file"
+    if "hicache_storage_backend" in parts["flags"]:
+        parts["flags"]["hicache_storage_backend"] = "fast_file"
 
 
 # In the order in which they are applied. With each: the tiers that suit it best, and what it may also have.

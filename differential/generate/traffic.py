@@ -341,7 +341,7 @@ class Traffic:
 def generate_served(seed: int, tiers: tuple[str, ...] = TIERS, deployment: str | None = None) -> Case:
     rng = Random(f"{deployment or 'served'} {seed}")
     traffic = Traffic(rng, draw_deployment(rng, deployment, tiers) if deployment else draw_launch(rng, tiers))
-    drawn = [traffic.draw() for _ in range(rng.choice([6, 10, 16]))]
+    drawn = [traffic.draw() for _ in range(rng.choice([6, 10, 16] if traffic.launch.processes == 1 else [4, 6, 9]))]
     drawn += [traffic.draw() for _ in range(len(traffic.script))]
     streams = any(isinstance(op, ops.Open) and op.streaming for op in drawn)
     flags = replace(traffic.launch.flags, enable_streaming_session=streams)

@@ -22,8 +22,8 @@ def check(step: Step) -> Iterator[Violation]:
 
 
 def _is_stated_for(step: Step, name: str) -> bool:
-    """The spec does not say when a streaming session publishes, or moves its window."""
-    is_stated = name not in step.history.in_sessions and not name.startswith("session ")
+    """The spec does not say when a streaming session or an optimistic prefill publishes, or moves its window."""
+    is_stated = name not in step.history.in_sessions | step.history.held_back and not name.startswith("session ")
     step.history.tally.count("checkpoint: as the spec publishes", is_stated)
     return is_stated
 

@@ -52,7 +52,8 @@ class Outputs:
         # The check on content has told of the wrong bytes that such a request read.
         step.history.tally.count("output: the tokens of a run with no cache", name not in step.history.misled)
         if name not in step.history.misled:
-            yield from _is_its_answer(sent, received, asked.answer[: asked.granted], asked)
+            drafts = step.serving.scheduling.drafts if step.serving.scheduling else 0
+            yield from _is_its_answer(sent, received, asked, drafts)
         elif len(received) > asked.max_new_tokens:
             yield contract(CHECK, "too long", f"request {name} gets more than its {asked.max_new_tokens} tokens")
 
@@ -65,7 +66,8 @@ class Outputs:
             yield contract(CHECK, "cached_tokens by tier", f"request {sent.request} reports {tiers} for a hit of {hit}")
 
 
-def _is_its_answer(sent: Sent, received: tuple[int, ...], answer: tuple[int, ...], asked: Asked) -> Iterator[Violation]:
+def _is_its_answer(sent: Sent, received: tuple[int, ...], asked: Asked, drafts: int) -> Iterator[Violation]:
+    answer = asked.answer[: asked.granted]
     detail = f"with no cache: {show_tokens(answer)}    SGLang: {show_tokens(received)}"
     stops = asked.stops and answer == asked.answer
     # A stop token that is also the last one allowed may give either ending.
@@ -73,7 +75,10 @@ def _is_its_answer(sent: Sent, received: tuple[int, ...], answer: tuple[int, ...
     if received[: len(answer)] != answer[: len(received)]:
         yield contract(CHECK, "tokens", f"request {sent.request} gets the wrong tokens", detail)
     elif len(received) > len(answer):
-        yield contract(CHECK, "too long", f"request {sent.request} gets tokens past its end", detail)
+        surplus = len(received) - len(answer)
+        is_of_its_last_step = sent.ending == "abort" and surplus <= min(drafts, len(sent.tokens) - 1)
+        facts = ["an abort meets the step whose drafts pass the end"] * is_of_its_last_step
+        yield contract(CHECK, "too long", f"request {sent.request} gets tokens past its end", detail, facts=facts)
     elif received != answer and sent.ending not in (None, "abort"):
         yield contract(CHECK, "too short", f"request {sent.request} ends early, by {sent.ending}", detail)
     elif received == answer and sent.ending not in endings:

@@ -56,7 +56,7 @@ class Writes:
         yield from self._collect(step)
         yield from self._key_chains_start_at_the_root(step)
         for write in step.of(WriteToStorage):
-            if write.written != len(write.hashes) * step.serving.tree.page and not step.has(StorageFailure):
+            if write.written not in (None, len(write.hashes) * step.serving.tree.page) and not step.has(StorageFailure):
                 summary = f"{len(write.hashes)} pages were stored, and {write.written} tokens reported"
                 yield contract("staging", "write count", summary)
 

@@ -29,6 +29,15 @@ class Serving:
     rows: int = 4  # how many requests can run at once
     scheduling: Scheduling | None = None  # of a whole server
 
+    @property
+    def uses_tickets(self) -> bool:
+        """Stages that only buffer agree on each prefetch before any of them reads."""
+        return bool(self.scheduling and self.scheduling.stages > 1 and self.tree.buffer_only)
+
+    @property
+    def role(self) -> str | None:
+        return self.scheduling.role if self.scheduling else None
+
 
 @dataclass
 class Request:
@@ -136,7 +145,8 @@ def state_length(serving: Serving, request: Request) -> int:
 
 def checkpoint_is_deferred(serving: Serving, request: Request) -> bool:
     """A state in mid-prompt is worth its slot only at a known branch point, unless every chunk is to keep one."""
-    return not serving.state_per_chunk and state_length(serving, request) != request.mamba_branch
+    is_handed_over = serving.role == "prefill" and request.computed >= request.prompt_length
+    return not (serving.state_per_chunk or is_handed_over) and state_length(serving, request) != request.mamba_branch
 
 
 def checkpoint(serving: Serving, request: Request, finished: bool, has_state_slot: bool = True) -> list[Published]:

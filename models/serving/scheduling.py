@@ -56,6 +56,7 @@ class Scheduling:
     tracks_lazily: bool
     least_prefetched: int = 1  # tokens
     ranks: int = 1  # of one stage
+    share_of_the_pool: int | None = None  # in tokens, where they share each sequence's KV
     stages: int = 1
     stage: int = 0
     role: str | None = None  # prefill or decode

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from functools import partial
+
+from sglang.srt.managers.req import Req as TheirReq
 
 from radixspec.differential.adapter.served.server import Served
 from radixspec.differential.adapter.theirs import Params, Req
@@ -37,6 +40,17 @@ def watch(served: Served, link: Link, tell_the_others: Callable[[Event], None]) 
             log.note(traffic.Received(request.rid, link.room(request.bootstrap_room).prefix * is_new, output))
         return requests
 
+    def hold_back(call: Callable[..., None], request: Req, *args: Params, **kwargs: Params) -> None:
+        log.note(traffic.HeldBack(request.rid))
+        call(request, *args, **kwargs)
+
+    def offload(request: Req, *args: Params, **kwargs: Params) -> None:
+        """From a GPU it is a copy. On the CPU it may be a view of the slot."""
+        their_offload(request, *args, **kwargs)
+        request.kv.retraction_backup = copy.deepcopy(request.kv.retraction_backup)
+
+    their_offload, TheirReq.offload_kv_cache = TheirReq.offload_kv_cache, offload
+    served.rank.cache.advance_unpublished_req = partial(hold_back, served.rank.cache.advance_unpublished_req)
     link.on_failure, link.on_send = note_a_failure, note_a_send
     if served.scheduling.role == "decode":
         arriving, resuming = server.disagg_decode_transfer_queue, server.disagg_decode_prealloc_queue

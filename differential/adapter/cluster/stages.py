@@ -17,11 +17,25 @@ from radixspec.differential.adapter.theirs import Params, Result
 Wait = Callable[[Callable[[], object]], None]  # until the test holds
 
 
-def _without_threads(start: Callable[[Callable[[], None]], None], **others: object) -> SimpleNamespace:
-    def thread(target: Callable[[], None], **_: Params) -> SimpleNamespace:
-        return SimpleNamespace(start=lambda: start(target), is_alive=lambda: True, join=lambda timeout=None: None)
+def _without_threads(start: Callable[[Callable[[], None]], None], wait: Wait, **others: object) -> SimpleNamespace:
+    class Thread:
+        def __init__(self, target: Callable[[], None], **_: Params) -> None:
+            self.target, self.has_ended = target, False
 
-    return SimpleNamespace(**vars(threading) | {"Thread": thread} | others)
+        def start(self) -> None:
+            start(self)
+
+        def __call__(self) -> None:
+            self.target()
+            self.has_ended = True
+
+        def is_alive(self) -> bool:
+            return not self.has_ended
+
+        def join(self, timeout: float | None = None) -> None:
+            wait(lambda: self.has_ended)
+
+    return SimpleNamespace(**vars(threading) | {"Thread": Thread} | others)
 
 
 class Stages:
@@ -47,13 +61,14 @@ class Stages:
 
         socket = SimpleNamespace(recv=lambda: self.inbox.pop(0))
         vars(pp_consensus_store).update(
-            threading=_without_threads(lambda loop: setattr(self, "store", loop.__self__)),  # type: ignore[attr-defined]
+            threading=_without_threads(lambda it: setattr(self, "store", it.target.__self__), wait),  # type: ignore[attr-defined]
             zmq=SimpleNamespace(Context=object, PULL=None, PUSH=None),
             get_zmq_socket_on_host=lambda *_, **__: (1, socket),
             get_zmq_socket=lambda *_, **__: socket,
         )
-        vars(hybrid_cache_controller).update(threading=_without_threads(start, Event=Event), Queue=Queue)
+        vars(hybrid_cache_controller).update(threading=_without_threads(start, wait, Event=Event), Queue=Queue)
         dynamic_chunk_sizer.time = SimpleNamespace(perf_counter=lambda: StandIn.seconds)
+        dynamic_chunk_sizer.tqdm = lambda steps, **_: steps
         StandIn.seconds = 0.0
 
     def take_sent(self) -> list[object]:

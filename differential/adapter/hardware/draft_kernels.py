@@ -10,6 +10,8 @@ from unittest.mock import patch
 import torch
 from sglang.kernels.ops.mamba import mamba_state_scatter_triton as states
 from sglang.kernels.ops.speculative import cache_locs, eagle, spec_tree
+from sglang.srt.managers import overlap_utils
+from sglang.srt.mem_cache import allocation
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
@@ -46,6 +48,16 @@ def _slots_of_drafts(rows: Tensor, table: Tensor, starts: Tensor, out: Tensor, w
     _slots_between(rows, table, starts, starts + counts[0] * counts[1], out, width)
 
 
+def _fill_rows(rows: Tensor, table: Tensor, starts: Tensor, ends: Tensor, slots: Tensor, width: int) -> None:
+    spans = zip(rows.tolist(), starts.tolist(), ends.tolist(), (ends - starts).cumsum(0).tolist(), strict=True)
+    for row, start, end, taken in spans:
+        table[row, start:end] = slots[taken - (end - start) : taken]
+
+
+def _rows_of_each(rows: Tensor, *buffers: Tensor) -> tuple[Tensor, ...]:
+    return tuple(None if buffer is None else buffer[rows] for buffer in buffers)
+
+
 def _last_accepted(tokens: Tensor, counts: Tensor, out: Tensor, stride: int) -> None:
     out.copy_(tokens.view(-1, stride)[torch.arange(len(counts)), counts - 1])
 
@@ -75,6 +87,8 @@ _KERNELS: dict[object, dict[str, object]] = {
         "assign_draft_cache_locs_contiguous_cpu": _slots_of_drafts,
     },
     eagle: {"_is_cpu": True, "fill_bonus_tokens_cpu": _last_accepted},
+    allocation: {"_is_cpu": True, "assign_req_to_token_pool_cpu": _fill_rows},
+    overlap_utils: {"gather_spec_extras": _rows_of_each},
     states: {
         "_conv_multi_eligible": lambda pairs: False,
         "fused_mamba_state_scatter_with_mask": _commit,

@@ -131,7 +131,8 @@ def slots_referred_to(cache: Result, queues: list[deque[Operation]]) -> dict[Poo
             for each in item.values() if isinstance(item, dict) else item:
                 gather(each, component)
 
-    gather([*queues, cache.ongoing_prefetch])
+    tickets = [it for it in getattr(cache.cache_controller, "pp_prefetch_states", {}).values() if not it.consumed]
+    gather([*queues, cache.ongoing_prefetch, tickets])
     for name, queue in cache.cache_controller.extra_host_mem_release_queues.items():
         gather(queue.queue, COMPONENTS_BY_POOL.get(name, FULL))
     if pipeline := cache.buffer_pipeline:

@@ -94,7 +94,8 @@ def config_of(launch: Launch) -> Described:
         "model_type": "qwen4_exp_text", "ple_layer_ids": [1], "ngram_size": 2, "ple_conv_kernel_size": 2,
         "hc_count": 2, "heads_per_ngram": 1,
     }  # fmt: skip
-    return {"architectures": ["Qwen4ExpForConditionalGeneration"], "model_type": "qwen4_exp", "text_config": config}
+    outer = {"architectures": ["Qwen4ExpForConditionalGeneration"], "model_type": "qwen4_exp", "text_config": config}
+    return outer | {"mamba_chunk_size": model.mamba_chunk_size}
 
 
 class StandIn(torch.nn.Module):  # type: ignore[misc]

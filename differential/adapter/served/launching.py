@@ -13,9 +13,10 @@ from unittest.mock import patch
 
 import torch
 from sglang.srt.arg_groups import mamba_hook
-from sglang.srt.distributed import bootstrap
+from sglang.srt.distributed import bootstrap, parallel_state
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 from sglang.srt.managers import scheduler
+from sglang.srt.mem_cache import allocation
 from sglang.srt.models.registry import ModelRegistry
 from sglang.srt.runtime_context import reset_context
 
@@ -60,6 +61,9 @@ def _stand_ins(launch: Launch, device: str, folder: Path) -> Iterator[AbstractCo
     yield taps.installed()
     if launch.processes == 1:
         yield starting.addresses_of(0)
+    if launch.flags.dcp_size:  # both ask whether there is a GPU, and neither uses one
+        yield patch.object(parallel_state, "is_hip", lambda: True)
+        yield patch.object(allocation, "_is_cuda", True)
     if launch.model.attention == "dsa":  # its launch rules ask which GPU there is
         yield patch.object(torch.cuda, "get_device_capability", lambda *_: (9, 0))
     if launch.flags.enable_unified_memory:

@@ -40,6 +40,12 @@ def _can_hold(kind: type) -> bool:
 
 
 @cache
+def _is_a_collection(kind: type) -> bool:
+    """The abstract class would ask all its subclasses, again in each rank's process."""
+    return {"__len__", "__iter__", "__contains__"} <= {name for each in kind.__mro__ for name in vars(each)}
+
+
+@cache
 def _slots(kind: type) -> list[str]:
     return [name for each in kind.__mro__ for name in getattr(each, "__slots__", ())]
 
@@ -51,7 +57,7 @@ def _parts(owner: Result) -> Iterator[tuple[Result, str]]:
         return
     if isinstance(owner, queue.Queue):
         owner = owner.queue
-    elif isinstance(owner, Collection) and not isinstance(owner, _CONTAINERS):
+    elif not isinstance(owner, _CONTAINERS) and _is_a_collection(owner.__class__):
         owner = list(owner)  # one of SGLang's own may drop its items lazily
     if isinstance(owner, _CONTAINERS):
         yield from ((item, "") for item in (*owner, *(owner.values() if isinstance(owner, dict) else ())))

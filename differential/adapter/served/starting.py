@@ -87,6 +87,10 @@ def _stack_of(launch: Launch, resolved: Arguments, server: Server, rank: int) ->
     pools = {"full_pages": getattr(allocator, "full_attn_allocator", allocator).size // page}
     if launch.model.window and not flags.enable_unified_memory:
         pools["swa_pages"] = allocator.swa_attn_allocator.size // page
+    if launch.model.mamba_chunk_size and flags.disaggregation_mode == "decode":  # it is raised to what its rows need
+        pools["states"] = allocator.state.pool.size
+    if rank:  # only the first tells a router
+        pools["kv_events"] = False
     config = launch.config(values, **pools, load_back_threshold=getattr(cache, "load_back_threshold", 1))
     if config.mamba:
         release.ready_states(server)
@@ -120,6 +124,7 @@ def _scheduling_of(launch: Launch, resolved: Arguments, server: Server, rank: in
         tracks_lazily=resolved.mamba_radix_cache_strategy == "extra_buffer_lazy",
         least_prefetched=storage.prefetch_threshold if storage else USUAL_PREFETCH_THRESHOLD,
         ranks=flags.tp_size or 1,
+        share_of_the_pool=flags.max_total_tokens if (flags.dcp_size or 1) > 1 else None,
         stages=flags.pp_size or 1,
         stage=rank // (flags.tp_size or 1),
         role=flags.disaggregation_mode,
