@@ -88,16 +88,37 @@ def of_a_second_owner(step: Step, pool: Pool, page: int) -> Iterator[str]:
 def of_a_wrong_window(step: Step, reader: str, position: int, content: Content) -> Iterator[str]:
     for forward in (it for it in step.of(Forward) if it.request == reader and position < it.start):
         at_the_full_slot = step.after.pools[DEVICE, SWA].content[forward.slots[FULL][position] :][:1]
-        if at_the_full_slot == [content]:
+        own = forward.slots[SWA][position - forward.start]
+        if at_the_full_slot == [content] and own != forward.slots[FULL][position]:
             yield "the window is read at the Full slot"
 
 
-def of_a_drop(step: Step, name: str) -> Iterator[str]:
+def of_an_unsent_window(step: Step, prefix: Prefix, position: int) -> Iterator[str]:
+    serving, page = step.serving, step.serving.tree.page
+    for request in step.history.requests.values() if serving.role == "decode" else ():
+        window = serving.tree.window or 0
+        tails = window, max(window, page) + 1, max(window, page) + 1 + serving.bigram
+        sent, kept, needed = (max(request.prompt_length - tail, 0) // page * page for tail in tails)
+        if position < sent and stamps_of(request.text(serving))[position] == stamps_of(prefix)[position]:
+            if position >= needed or (page == 1 and not serving.prefill_frees_window):
+                yield "a decode server keeps more of a prompt's window than it is sent"
+            if needed <= position < kept:
+                yield "a decode server's window is one position short for a bigram key"
+
+
+def of_a_wrong_draft(step: Step, stamp: int, wrong_lanes: list[str]) -> Iterator[str]:
+    if stamp in step.history.offloaded and all("draft" in lane for lane in wrong_lanes):
+        yield "only the draft's KV is wrong, of a request that a decode server retracted"
+
+
+def of_a_drop(step: Step, name: str, reason: str) -> Iterator[str]:
     """A request in mid-prefill cannot be retracted, whatever it holds."""
     is_last = any(room.requests == [name] and not room.fits for room in step.of(DecodeRoom))
     prefilling = (step.history.requests[it] for it, view in step.after.requests.items() if view.row)
     if is_last and any(0 < it.computed < it.prompt_length for it in prefilling):
         yield "no room to decode alone, beside a request in mid-prefill"
+    if step.serving.role == "decode" and step.serving.tree.page == 1 and "SWA eviction insufficient" in reason:
+        yield "a decode server with a page of 1 admits a request without counting its SWA"
     scheduling, others = step.serving.scheduling, [it for it in step.after.requests.values() if it.row]
     if is_last and scheduling and scheduling.stages > 1 and others:
         yield "no room for the last request of one micro-batch, beside those of another"

@@ -185,6 +185,7 @@ class History:
         self.ended_mixed: dict[str, list[Forward]] = defaultdict(list)  # with drafts: such a one, if it was the last
         self.saved_twice: set[str] = set()  # the requests whose drafts passed a boundary in two overlapping steps
         self.dropped_states: set[int] = set()  # the stamps of steps that were under way as a decode server retracted
+        self.offloaded: set[int] = set()  # the stamps of the requests that a decode server has retracted
         self.overrun_states: set[int] = set()  # the stamps of what was saved after a request's end, while it kept one
 
     def advance(self, seen: Observation, operation: str) -> Step:
@@ -205,6 +206,7 @@ class History:
                 self.requests[event.request] = Request(old.namespace, tokens, old.prompt_length, old.priority)
                 for dropped in self.unread.pop(event.request, ()) if self.serving.role == "decode" else ():
                     self.dropped_states.add(stamps_of(old.text(self.serving))[dropped.end - 1])
+                self.offloaded.update(stamps_of(old.text(self.serving)) if self.serving.role == "decode" else ())
                 self.unread.pop(event.request, None)
             case Asked():
                 self.asked[event.request] = event

@@ -33,6 +33,9 @@ def causes(step: Step, stalled: Stalled) -> Iterator[str]:
     to_come = (asked.granted or 0) - (length - request.prompt_length) if asked else 1
     if length + to_come + page >= sizes[FULL]:
         yield "a prompt that was taken leaves no page of the Full pool spare"
+    elif step.serving.role == "decode":
+        if page == 1 and length + to_come >= sizes.get(SWA, sizes[FULL]):
+            yield "a decode server with a page of 1 needs SWA for a whole prompt and its answer"
     elif asked and asked.ignore_eos and whole_pages(length, page) + page + to_come + bool(to_come) >= sizes[FULL]:
         yield "an ignore_eos request is charged more than its limit was cut to"
     elif (window := step.serving.tree.window) and (match := history.matches.get(stalled.request)):

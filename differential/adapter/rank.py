@@ -56,6 +56,7 @@ class Rank:
             self.transfers = Store(stack, self.lanes, self.log)
         self.holders: Callable[[], dict[str, snapshot.Holder]] = dict  # the driver knows its requests
         self.bare_locks: dict[str, tuple[str, Receipt]] = {}
+        self.other_locks: Callable[[], dict[str, Result]] = dict
         self.windows_by_sub_pool = {sub_pool: window for window, sub_pool in stack.sub_pools.items()}
         self.now = 0.0
         self.looks = 0
@@ -171,7 +172,7 @@ class Rank:
         self.looks += 1
         if self.looks % TALLY_EVERY == 0 and len(state.nodes) <= MOST_NODES_TALLIED:
             state.tallies = snapshot.read_tallies(stack)
-        locks = dict(self.bare_locks)
+        locks = self.bare_locks | {holder: (DEVICE, lock) for holder, lock in self.other_locks().items()}
         for rid, request in self.holders().items():
             state.requests[rid] = snapshot.read_request(stack, request.kv)
             if request.lock is not None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -36,6 +36,8 @@ class _Paused(BaseException):
 
 
 class Transfers:
+    polls_loads = False  # a decode server holds a request back until its load is done
+
     watches_pipelines = True
 
     def __init__(self, stack: Stack, folder: Path | None, log: CallLog) -> None:
@@ -50,7 +52,8 @@ class Transfers:
         self.copies: dict[str, dict[int, dict[str, list[int]]]] = {"write": {}, "load": {}}
         self.watch_backend()
         is_watched = stack.config.storage and stack.config.ranks == 1 and self.watches_pipelines
-        self.pipelines = Pipelines(stack, log) if is_watched else None
+        self.in_hand: list[Params] = []  # of the workers that wait for another rank
+        self.pipelines = Pipelines(stack, log, self.in_hand) if is_watched else None
 
     def watch_backend(self) -> None:
         if self.controller.enable_storage:
@@ -97,9 +100,12 @@ class Transfers:
         """The targets of copies that nobody has waited for. A forward waits for every load that was sent."""
         controller = self.controller
         slots: dict[Pool, set[int]] = {}
+        polled = [
+            it for it in controller.ack_load_queue if self.polls_loads and not streams.has_landed(it.finish_event)
+        ]
         for direction, tier, queued in (
             ("write", HOST, controller.write_queue + controller.ack_write_queue),
-            ("load", DEVICE, controller.load_queue),
+            ("load", DEVICE, controller.load_queue + polled),
         ):
             open_ids = {node_id for item in queued for node_id in item.node_ids}
             copies = {key: targets for key, targets in self.copies[direction].items() if key in open_ids}
@@ -116,7 +122,7 @@ class Transfers:
         if not self.controller.enable_storage:
             return {}
         queues = [getattr(self.controller, name).queue for name in (*_RESULT_QUEUES, *(q for q, _ in WORKERS.values()))]
-        return slots_referred_to(self.cache, queues)
+        return slots_referred_to(self.cache, [*queues, deque(self.in_hand)])
 
     def pending(self) -> dict[str, int]:
         cache, controller = self.cache, self.controller
@@ -187,12 +193,14 @@ class Transfers:
             return items.pop()
 
         queue.get = get_once
+        self.in_hand.append(item)
         try:
             getattr(self.controller, loop)()
         except _Paused:
             pass
         finally:
             del queue.get
+            self.in_hand[:] = [it for it in self.in_hand if it is not item]
         if worker == "write" and self.pipelines:
             share = self.stack.share
             is_a_writer = share.rank * share.stages < share.writers(self.stack.config, FULL)

@@ -68,6 +68,7 @@ class Config(Record, frozen=True):
     prefetch_policy: Literal["wait_complete", "best_effort", "timeout"] = "wait_complete"
     linker: Literal["layer_wise", "prefetch", "async_prefetch"] | None = None
     ranks: Literal[1, 2] = 1
+    is_sent_windows: bool = False  # by a prefill server, so that a match needs none
 
     attention: Literal["mha", "mla"] = "mha"
     dtype: Literal["float16", "bfloat16", "float8_e4m3fn"] = "bfloat16"
@@ -90,6 +91,7 @@ class Config(Record, frozen=True):
             "mamba 'no_buffer' needs page 1": self.mamba == "no_buffer" and self.page > 1,
             "one of state_chunk and page must divide the other": self.mamba
             and max(self.state_chunk, self.page) % min(self.state_chunk, self.page),
+            "is_sent_windows is for a served case": self.is_sent_windows and not self.served,
             "mamba needs at least 4 states": self.mamba and self.states < 4,
             "eagle keys are not used with mamba": self.eagle and self.mamba,
             "ring needs a window, no mamba, and a page that is a multiple of 4": self.ring
@@ -208,7 +210,7 @@ class Config(Record, frozen=True):
             page=self.page,
             window=self.window,
             short_window=self.short_window,
-            gated=not self.ring,
+            gated=not (self.ring or self.is_sent_windows),
             state_grid=math.lcm(self.state_chunk, self.page) if self.mamba else None,
             states_per_path=(self.states_per_path or default_cap) if self.mamba else None,
             policy=self.policy,

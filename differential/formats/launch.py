@@ -193,7 +193,8 @@ class Launch(Record, frozen=True):
         modes = [server.flags.disaggregation_mode for server in self.servers]
         if modes not in ([None], ["prefill", "decode"]):
             raise ValueError("disaggregation_mode must be prefill in `flags` and decode in `decode`")
-        for name in ("page_size", "tp_size", "dcp_size", "speculative_num_steps") if self.decode else ():
+        shared = ("page_size", "tp_size", "dcp_size", "speculative_num_steps", "enable_int8_mamba_checkpoint")
+        for name in shared if self.decode else ():
             if getattr(self.flags, name) != getattr(self.decode, name):
                 raise ValueError(f"the prefill and the decode server need the same {name}")
         if self.decode and (self.flags.pp_size or self.decode.pp_size):
@@ -257,6 +258,9 @@ class Launch(Record, frozen=True):
             {"heads": model.heads} if model.attention == "mha" else {"attention": "mla", "head_bytes": 8 * model.heads}
         )
         own["page"] = cast(int, own.get("page", 1)) * (flags.dcp_size or 1)
+        own["is_sent_windows"] = bool(
+            flags.disaggregation_decode_enable_radix_cache and model.window and own["page"] != 1
+        )
         if model.mamba_chunk_size:
             cap, strategy = values.get("mamba_max_states_per_path"), values.get("mamba_radix_cache_strategy")
             own |= {

@@ -15,7 +15,7 @@ from radixspec.differential.formats.launch import OWN_BACKEND, Launch
 from .launches import Dice, Given, draw_launch
 
 Parts = dict[str, Given]
-_ON_DECODE_TOO = ("page_size", "tp_size", "dcp_size", "speculative_", "mamba_", "swa_", "max_mamba", "enable_priority")
+_ON_DECODE_TOO = ("page_size", "tp_size", "dcp_size", "speculative_", "mamba_", "swa_", "int8_", "enable_priority")
 _INDEXER_PAGE = 64  # SGLang sets it
 
 
@@ -51,7 +51,7 @@ def _disaggregation(dice: Dice, parts: Parts) -> None:
     _drop(parts, "mixed", "session", "queued", "strip", "host_only")
     if flags.get("mamba_radix_cache_strategy") == "extra_buffer_lazy":
         del flags["mamba_radix_cache_strategy"]
-    decode = {name: it for name, it in flags.items() if name.startswith(_ON_DECODE_TOO)}
+    decode = {name: it for name, it in flags.items() if any(word in name for word in _ON_DECODE_TOO)}
     decode |= {"max_total_tokens": flags["max_total_tokens"], "max_running_requests": dice.choice([2, 3, 4])}
     decode |= {"num_reserved_decode_tokens": dice.choice([0, 1, 2, 4]), "disaggregation_mode": "decode"}
     if decode.get("mamba_radix_cache_strategy") == "no_buffer" or dice.chance(0.3):

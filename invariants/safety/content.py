@@ -49,16 +49,20 @@ def _compare(
         where = f"{view.lanes[lane]}, {pool_label(pool)} slot {slot}"
         place = f"position {position}" if end else "the start"
         verb = f"request {reader} reads" if reader else "the cache holds"
+        if pool[1] == MAMBA:
+            facts = [*causes.of_a_wrong_state(step, content, prefix.cut(end))]
+        elif pool[1] == SWA:
+            facts = [*causes.of_a_wrong_window(step, reader, position, content)]
+            facts += causes.of_an_unsent_window(step, prefix, position)
+        else:
+            wrong = [name for name, value in zip(view.lanes, lanes, strict=True) if value != stamp]
+            facts = [*causes.of_a_wrong_draft(step, stamp, wrong)]
         yield contract(
             CHECK,
             f"{pool_label(pool)} {'read' if reader else 'held'}",
             f"{verb} the wrong {pool_label(pool)} bytes",
             f"{place} of {describe(prefix)} ({where}) holds {_whose(step, lanes[lane])}",
-            facts=causes.of_a_wrong_state(step, content, prefix.cut(end))
-            if pool[1] == MAMBA
-            else causes.of_a_wrong_window(step, reader, position, content)
-            if pool[1] == SWA
-            else (),
+            facts=facts,
         )
 
 

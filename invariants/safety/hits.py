@@ -69,4 +69,5 @@ def _finished_requests_stay_matchable(step: Step) -> Iterator[Violation]:
         usable = usable_length(cached_positions(step.after, key, (DEVICE, HOST)), settings, len(key.units))
         if usable < len(key.units):
             summary = f"a follow-up to request {name} would hit {usable} of its {len(key.units)} tokens"
-            yield contract(CHECK, "finished request", summary)
+            facts = causes.of_an_unsent_window(step, key, max(len(key.units) - (settings.window or 1), 0))
+            yield contract(CHECK, "finished request", summary, facts=facts)

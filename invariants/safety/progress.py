@@ -29,7 +29,11 @@ def check(step: Step) -> Iterator[Violation]:
         elif sent.ending == "abort" and not _may_be_dropped(step, sent.request) and _counts(step):
             summary = f"request {sent.request} was taken, and is dropped although nobody aborted it"
             yield contract(
-                CHECK, "dropped", summary, f"the server says: {sent.reason}", facts=causes.of_a_drop(step, sent.request)
+                CHECK,
+                "dropped",
+                summary,
+                f"the server says: {sent.reason}",
+                facts=causes.of_a_drop(step, sent.request, sent.reason or ""),
             )
         elif sent.ending in ("length", "stop"):
             step.history.tally.count(RULE, True)

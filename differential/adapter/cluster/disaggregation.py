@@ -54,5 +54,12 @@ def watch(served: Served, link: Link, tell_the_others: Callable[[Event], None]) 
     link.on_failure, link.on_send = note_a_failure, note_a_send
     if served.scheduling.role == "decode":
         arriving, resuming = server.disagg_decode_transfer_queue, server.disagg_decode_prealloc_queue
+        served.rank.other_locks = lambda: {
+            f"the restore of {it.req.rid}": it.hicache_restore_lock
+            for it in arriving.queue.items()
+            if it.hicache_restore_lock
+        }
+        if served.transfers:
+            served.transfers.polls_loads = True
         arriving.move_transferred = partial(take, arriving.move_transferred, True)
         resuming.move_resumed = partial(take, resuming.move_resumed, False)

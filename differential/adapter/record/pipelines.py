@@ -21,8 +21,8 @@ from .memory import COMPONENTS_BY_POOL, HOST_POOL_NAMES
 
 
 class Pipelines:
-    def __init__(self, stack: Stack, log: CallLog) -> None:
-        self.cache, self.log, self.page = stack.cache, log, stack.config.page
+    def __init__(self, stack: Stack, log: CallLog, in_hand: list[Operation]) -> None:
+        self.cache, self.log, self.page, self.in_hand = stack.cache, log, stack.config.page, in_hand
         self.controller, self.pipeline = stack.cache.cache_controller, stack.cache.buffer_pipeline
         self.retried: set[str] = set()
         self.found: dict[int, tuple[int, int]] = {}  # by operation: the positions that its query found
@@ -71,12 +71,13 @@ class Pipelines:
 
     def _note_stranded(self) -> None:
         controller = self.controller
-        asking = [*controller.prefetch_queue.queue, *controller.prefetch_hit_queue.queue]
+        asking = [*controller.prefetch_queue.queue, *controller.prefetch_hit_queue.queue, *self.in_hand]
         asking += self.pipeline.pending_hit_allocs if self.pipeline else ()
         reading = (controller.prefetch_buffer, controller.prefetch_sync_queue, controller.ack_prefetch_queue)
         for info in self.cache.ongoing_prefetch.values():
             is_asking = any(info.operation is each for each in asking)
-            if not is_asking and (info.host_indices is None or all(queue.empty() for queue in reading)):
+            is_read = self.in_hand or not all(queue.empty() for queue in reading)
+            if not is_asking and (info.host_indices is None or not is_read):
                 self.log.note(on.PrefetchStranded(info.operation.handle.rid))
 
     @contextmanager

@@ -64,8 +64,8 @@ def _stand_ins(launch: Launch, device: str, folder: Path) -> Iterator[AbstractCo
     if launch.flags.dcp_size:  # both ask whether there is a GPU, and neither uses one
         yield patch.object(parallel_state, "is_hip", lambda: True)
         yield patch.object(allocation, "_is_cuda", True)
-    if launch.model.attention == "dsa":  # its launch rules ask which GPU there is
-        yield patch.object(torch.cuda, "get_device_capability", lambda *_: (9, 0))
+    if launch.model.attention == "dsa":  # its launch rules ask which GPU there is, and its pool waits for that
+        yield patch.multiple(torch.cuda, get_device_capability=lambda *_: (9, 0), synchronize=_nothing)
     if launch.flags.enable_unified_memory:
         yield patch.dict(ATTENTION_BACKENDS, {ADMITTED_BACKEND: ATTENTION_BACKENDS["torch_native"]})
         yield standins.unified_allocation_kernels()
