@@ -15,8 +15,6 @@ from radixspec.differential.formats.files import write_whole
 from radixspec.options import Options
 from radixspec.reports.report import Report
 
-TARGETS = pytest.StashKey[list]()
-
 
 class Bench:
     """One SGLang on one device, with its checkout's .radixspec/. It has a server of its own."""
@@ -71,8 +69,14 @@ def bench(request, bench_on):
                 pytest.skip("torch sees no CUDA device")
             raise
         line = f"{request.param}: {about.hardware}; sglang {about.tree.version}, torch {about.torch}"
-        request.config.stash.setdefault(TARGETS, []).append(f"{line}; cores {', '.join(bench.options.cores)}")
+        bench.description = f"{line}; cores {', '.join(bench.options.cores)}"
         yield bench
+
+
+@pytest.fixture(autouse=True)
+def _tell_the_target(bench, record_property):
+    """A property also reaches the report from another process of pytest-xdist."""
+    record_property("target", bench.description)
 
 
 def pytest_terminal_summary(terminalreporter, config):
@@ -82,7 +86,7 @@ def pytest_terminal_summary(terminalreporter, config):
     results = [(kind, result) for kind in kinds for result in terminalreporter.stats.get(kind, [])]
     counts = ", ".join(f"{count} {kind}" for kind, count in Counter(kind for kind, _ in results).items())
     lines = ["# GPU tests", "", f"{counts}. Python {platform.python_version()}, {platform.platform()}.", ""]
-    lines += [f"- {target}" for target in config.stash.get(TARGETS, [])]
+    lines += sorted({f"- {target}" for _, result in results for _, target in getattr(result, "user_properties", ())})
     lines += ["", "| Result | Test | Seconds |", "|---|---|---|"]
     lines += [f"| {kind} | `{result.nodeid}` | {getattr(result, 'duration', 0):.1f} |" for kind, result in results]
     for kind, result in results:
