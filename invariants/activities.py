@@ -214,7 +214,7 @@ class Prefetch(Stage):
     start: int
     trusted_end: int | None  # a retry reads up to here without asking storage again
     throttled: bool
-    anchor_start: int | None = None  # with prefix keys: where the node that it continues begins
+    anchor: tuple[int, int] | None = None  # with prefix keys: where the node that it continues begins and ends
 
 
 @dataclass

@@ -119,11 +119,23 @@ def of_a_drop(step: Step, name: str, reason: str) -> Iterator[str]:
         yield "no room to decode alone, beside a request in mid-prefill"
     if step.serving.role == "decode" and step.serving.tree.page == 1 and "SWA eviction insufficient" in reason:
         yield "a decode server with a page of 1 admits a request without counting its SWA"
+    if "restore failed" in reason and _lacks_its_promised_prefix(step, name):
+        yield "the prefetch of a prefix that prefill was told to leave out fell short"
     scheduling, others = step.serving.scheduling, [it for it in step.after.requests.values() if it.row]
     if is_last and scheduling and scheduling.stages > 1 and others:
         yield "no room for the last request of one micro-batch, beside those of another"
     elif is_last and scheduling and scheduling.drafts and not others and _lacks_room_for_drafts(step, name):
         yield "the only request has no room for its drafts"
+
+
+def _lacks_its_promised_prefix(step: Step, name: str) -> bool:
+    """No tier has its KV up to the promised end, or with Mamba, a state there."""
+    if not (end := step.history.promised.get(name)):
+        return False
+    path = list(step.after.path(step.history.requests[name].text(step.serving)))
+    if MAMBA in step.serving.tree.components:
+        return not any(at == end and any(part == MAMBA for _, part in node.slots) for at, node in path)
+    return max((at for at, _ in path), default=0) < end
 
 
 def _lacks_room_for_drafts(step: Step, name: str) -> bool:
@@ -140,6 +152,10 @@ def of_a_race(step: Step, race: Race) -> Iterator[str]:
     own = (slot for name in saving if name in step.before.requests for slot in step.before.requests[name].states)
     if step.serving.tree.host_only_states and race.component == MAMBA and race.slot in own:
         yield "a checkpoint copies its state straight to the host"
+    if step.serving.role == "decode" and race.component == MAMBA and race.first.writes and race.second.writes:
+        holders = (*step.before.requests.values(), *step.after.requests.values())
+        if any(race.slot in view.states[:1] for view in holders):
+            yield "a decode server loads a prefix's state into the slot that awaits the prompt's"
 
 
 def _is_loading(step: Step, node: Prefix) -> bool:

@@ -36,6 +36,7 @@ from .activities import (
     LinkedLoad,
     Lookup,
     NextChunk,
+    Prefetch,
     QueueWrite,
     Retract,
     flatten,
@@ -186,6 +187,7 @@ class History:
         self.saved_twice: set[str] = set()  # the requests whose drafts passed a boundary in two overlapping steps
         self.dropped_states: set[int] = set()  # the stamps of steps that were under way as a decode server retracted
         self.offloaded: set[int] = set()  # the stamps of the requests that a decode server has retracted
+        self.promised: dict[str, int] = {}  # by request: how far a decode server's prefetch has yet to bring it
         self.overrun_states: set[int] = set()  # the stamps of what was saved after a request's end, while it kept one
 
     def advance(self, seen: Observation, operation: str) -> Step:
@@ -213,6 +215,8 @@ class History:
                 self.in_sessions.update([event.request] * event.streams)
             case HeldBack():
                 self.held_back.add(event.request)
+            case Prefetch() if self.serving.role == "decode" and event.trusted_end:
+                self.promised[event.request] = event.trusted_end
             case Received():
                 self._receive(event)
             case Cancel() | TransferFailed():

@@ -25,7 +25,7 @@ def deployed(setting: Config | Launch, device: str) -> AbstractContextManager[Ca
         raise NotOffered("a scheduler that the served driver can run")
     if setting.deployments and not release.follows_spec:
         raise NotOffered("several ranks, speculation, other pools and backends in their present form")
-    if setting.deployments and device != "cpu":
+    if setting.deployments and device != "cpu" and not (setting.flags.enable_unified_memory and setting.processes == 1):
         raise NotOffered("a GPU for several ranks, speculation, other pools and backends, which run with --device cpu")
     release.require(setting.config())
     from .served.launching import launched  # it imports a server's model runner

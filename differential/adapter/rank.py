@@ -49,7 +49,8 @@ class Rank:
             for component, layers in stack.layers.items() if stack.device != "cpu" and not self.config.ring else ():
                 pool = self.cache.host_pool_group.get_pool(memory.HOST_POOL_NAMES[component])
                 on_device, on_host = (self.lanes[tier, component].addresses for tier in (DEVICE, HOST))
-                kernels.tell_what_is_copied(pool, on_device, on_host, len(layers))
+                named = self.lanes[DEVICE, component].named if self.config.unified else None
+                kernels.tell_what_is_copied(pool, on_device, on_host, len(layers), named)
         elif self.config.linker:
             from .directed.linker import Store  # older releases lack what it imports
 

@@ -16,6 +16,13 @@ TYPES = {FULL: ComponentType.FULL, SWA: ComponentType.SWA, MAMBA: ComponentType.
 Layers = dict[str, list[int]]  # by component: its layers of the model
 
 
+def kinds_of(config: Config, cache: Cache, sub_pools: dict[str, str]) -> dict[str, Kind]:
+    return {
+        name: cache.window_slot_of(sub_pools[name]) if config.unified and name in sub_pools else TYPES[name]
+        for name in config.settings().components
+    }
+
+
 class Share(NamedTuple):
     """A rank's place in its server."""
 

@@ -228,6 +228,7 @@ class Config(Record, frozen=True):
         return Serving(
             self.settings(),
             bigram=self.eagle,
+            shares_an_arena=self.unified,
             tracks_states=self.mamba == "extra_buffer",
             keeps_previous_state=self.two_track_slots,
             track_grid=math.lcm(self.track_interval, self.state_chunk, self.page),

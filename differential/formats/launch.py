@@ -182,6 +182,9 @@ class Launch(Record, frozen=True):
             != bool(flags.speculative_num_steps),
             "speculation is not run with pp_size or side_states": flags.speculative_algorithm
             and ((flags.pp_size or 1) > 1 or model.side_states),
+            "enable_unified_memory with a window is run without a host tier": flags.enable_unified_memory
+            and model.window
+            and flags.enable_hierarchical_cache,
             "a backend of your own is run on one rank": flags.hicache_storage_backend == OWN_BACKEND
             and self.processes > 1,
         }
@@ -258,9 +261,8 @@ class Launch(Record, frozen=True):
             {"heads": model.heads} if model.attention == "mha" else {"attention": "mla", "head_bytes": 8 * model.heads}
         )
         own["page"] = cast(int, own.get("page", 1)) * (flags.dcp_size or 1)
-        own["is_sent_windows"] = bool(
-            flags.disaggregation_decode_enable_radix_cache and model.window and own["page"] != 1
-        )
+        caches_on_decode = flags.disaggregation_decode_enable_radix_cache
+        own["is_sent_windows"] = bool(caches_on_decode and model.window and own["page"] != 1)
         if model.mamba_chunk_size:
             cap, strategy = values.get("mamba_max_states_per_path"), values.get("mamba_radix_cache_strategy")
             own |= {
@@ -277,6 +279,8 @@ class Launch(Record, frozen=True):
                 "buffer_only": values.get("hicache_host_memory_mode") == "buffer_only",
                 "prefix_keys": bool(options and options.hicache_storage_pass_prefix_keys),
             }
+        if flags.enable_hierarchical_cache and flags.enable_unified_memory:  # SGLang allows no other
+            own |= {"io_backend": "kernel", "host_layout": "page_first"}
         if own.get("buffer_only") and own["write_policy"] == "write_back":
             own["write_policy"] = "write_through"
         return msgspec.convert(own | pools, Config)

@@ -100,7 +100,10 @@ def _context(dice: Dice, parts: Parts) -> None:
 
 def _pools(dice: Dice, parts: Parts) -> None:
     flags, model = parts["flags"], parts["model"]
-    if "mamba_chunk_size" not in model:
+    # With a host tier the unified pool needs a GPU's kernels, so `for_a_gpu` draws that.
+    if model.keys() & {"mamba_chunk_size", "window"} and "enable_hierarchical_cache" not in flags and dice.chance(0.4):
+        flags["enable_unified_memory"], model["heads"] = True, 2
+    elif "mamba_chunk_size" not in model:
         _latent(parts, dice.choice(["mla", "dsa"]))
     elif "enable_hierarchical_cache" not in flags and dice.chance(0.7):
         flags |= {"enable_int8_mamba_checkpoint": True, "int8_mamba_ckpt_size": dice.choice([2, 4, 8])}

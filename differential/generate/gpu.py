@@ -37,7 +37,10 @@ def for_a_gpu(case: Case, rng: Random) -> Case:
     if launch:
         route = {"hicache_io_backend": backend, "hicache_mem_layout": layout} if config.write_policy else {}
         model = replace(launch.model, heads=ROW_BYTES // config.head_bytes)
-        return make_case(replace(launch, flags=replace(launch.flags, **route), model=model), *case.ops)
+        flags = replace(launch.flags, **route)
+        if config.mamba and not (config.window or config.host_only_states) and backend == "kernel":
+            flags = replace(flags, enable_unified_memory=rng.random() < 0.4)
+        return make_case(replace(launch, flags=flags, model=model), *case.ops)
     config = replace(config, head_bytes=ROW_BYTES)
     changes: list[dict[str, object]] = [{"dtype": rng.choice(DTYPES)}] * (not config.unified)
     changes += [{"io_backend": backend, "host_layout": layout}] * bool(config.write_policy)

@@ -15,7 +15,7 @@ CHECK = "host-room"
 
 def check(step: Step) -> Iterator[Violation]:
     settings = step.serving.tree
-    if not step.before.pools and settings.gated:
+    if not step.before.pools and settings.gated and not step.serving.shares_an_arena:
         yield from _pools_follow_the_ratio(step)
     if settings.buffer_only:
         return

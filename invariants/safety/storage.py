@@ -128,9 +128,7 @@ class Writes:
     def _key_chains_start_at_the_root(self, step: Step) -> Iterator[Violation]:
         """A backend is told every page's hash from the first on. A stored page shows where it belongs."""
         page, writers = step.serving.tree.page, step.history.writers
-        self.anchors.update(
-            (it.anchor_start // page, it.start // page) for it in step.of(Prefetch) if it.anchor_start is not None
-        )
+        self.anchors.update((it.anchor[0] // page, it.anchor[1] // page) for it in step.of(Prefetch) if it.anchor)
         places: dict[str, set[int]] = {}  # by hash: the page numbers that its stamps were computed for
         for name, stored in step.after.stored.items() if step.has(KeyChain) else ():
             stamps = stored.stamps if stored.component != MAMBA else ()  # a wrong state is a matter of content

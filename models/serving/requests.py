@@ -27,6 +27,7 @@ class Serving:
     load_back_threshold: int = 1
     host_ratio: float = 2.0
     rows: int = 4  # how many requests can run at once
+    shares_an_arena: bool = False  # the device's pools do, so none has a size of its own
     scheduling: Scheduling | None = None  # of a whole server
 
     @property

@@ -14,7 +14,7 @@ from sglang.srt.mem_cache.unified_cache.unified_tree_core import UnifiedTreeCore
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
 from radixspec.differential.adapter import release
-from radixspec.differential.adapter.stack import TYPES, Stack
+from radixspec.differential.adapter.stack import Stack, kinds_of
 from radixspec.differential.adapter.theirs import Allocator, Arguments, Cache, Rows, Storage
 from radixspec.differential.errors import CannotCheck
 from radixspec.differential.formats.config import Config
@@ -63,10 +63,7 @@ def build(
     with release.building(config, core, params):
         cache = UnifiedRadixCache(params)
         require_core(cache, core)
-        kinds = {
-            name: cache.window_slot_of(sub_pools[name]) if config.unified and name in sub_pools else TYPES[name]
-            for name in config.settings().components
-        }
+        kinds = kinds_of(config, cache, sub_pools)
         stack = Stack(config, device, rows, pool, allocator, cache, kinds, sub_pools, layers_of(config), params)
         if config.write_policy:
             with envs.SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR.override(str(storage)):

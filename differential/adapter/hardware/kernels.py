@@ -21,6 +21,7 @@ from . import accesses
 from .accesses import Touch
 from .standins import KERNEL_MODULES
 
+Naming = Callable[[list[int]], list[int]]
 _ran: set[str] = set()
 _copying: list[tuple[str, list[Touch]]] = [("a copy", [])]  # the last is what a host pool is launching kernels for
 
@@ -62,17 +63,24 @@ def watched(config: Config, device: str) -> Iterator[None]:
         yield
 
 
-def tell_what_is_copied(host_pool: Params, on_device: list[int], on_host: list[int], layers: int) -> None:
-    """A kernel may get only a table of addresses, so the slots come from the pool. Each buffer is given by address."""
+def tell_what_is_copied(
+    host_pool: Params, on_device: list[int], on_host: list[int], layers: int, named: Naming | None = None
+) -> None:
+    """A kernel may get only a table of addresses, so the slots come from the pool. Each buffer is given by address.
+
+    A unified pool's slots are `named` by their virtual ids. Torch gathers them around the kernel, so that waits too.
+    """
 
     def copy(call: Callable[..., None], to_host: bool, pool: Params, *args: Tensor, **kwargs: Params) -> None:
         host_rows, rows = (indices.tolist() for indices in args[:2])
+        rows = named(rows) if named else rows
         own = slice(None) if to_host else slice(args[2], None, layers)
         touches = [Touch(address, DEVICE, rows, not to_host) for address in on_device[own]]
         touches += [Touch(address, HOST, host_rows, to_host) for address in on_host[own]]
         _copying.append(("a copy to the host" if to_host else "a load-back", touches))
         try:
-            call(pool, *args, **kwargs)
+            work = partial(call, pool, *map(_as_launched, args), **kwargs)
+            accesses.launch(*_copying[-1], work) if named else work()
         finally:
             _copying.pop()
 

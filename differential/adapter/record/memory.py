@@ -75,6 +75,10 @@ class Lanes:
         self.write(rows, [POISON] * len(rows))
         self.write_sides(rows, [POISON] * len(rows), of_the_draft=True)
 
+    def named(self, slots: list[int]) -> list[int]:
+        """The ids by which the tree knows the slots that a kernel is given."""
+        return slots
+
     def copy_of(self, lane: int) -> Array:
         return self.buffers[lane] + 0
 
@@ -102,6 +106,10 @@ class VirtualLanes(Lanes):
 
     def write(self, rows: Sequence[int], stamps: Sequence[int], only: int | None = None) -> None:
         super().write(self._physical(self._array(rows)), stamps, only)
+
+    def named(self, slots: list[int]) -> list[int]:
+        pages = {physical: virtual for virtual, physical in enumerate(self.table.tolist())} | {0: 0}
+        return [pages.get(slot // self.page, 0) * self.page + slot % self.page for slot in slots]
 
     def poison(self, rows: Sequence[int]) -> None:
         """A freed id has no bytes, and reads as the padding page."""

@@ -48,7 +48,7 @@ class Waiting:
         prefetch = on.Prefetch(request.rid, matched, kwargs.get("storage_hit_end"), is_throttled)
         if self.stack.config.prefix_keys:
             ends = [node.path_end for node in cache.tree_core.collect_path_info([args[1]])[0]]
-            prefetch.anchor_start = max((end for end in ends if end < max(ends)), default=0)
+            prefetch.anchor = max((end for end in ends if end < max(ends)), default=0), max(ends, default=0)
         with self.log.span(prefetch):
             return call(*args, **kwargs)
 

@@ -18,7 +18,7 @@ from radixspec.differential.formats.launch import Launch
 from radixspec.invariants.activities import Content, Forward
 from radixspec.invariants.stamps import BLANK, stamps_of
 from radixspec.models.serving.scheduling import answer_to
-from radixspec.models.state import MAMBA, SWA, key_of
+from radixspec.models.state import FULL, MAMBA, SWA, key_of
 
 from .architecture import HEAD_SIZE, StandIn
 from .clients import Clients, Request
@@ -52,11 +52,10 @@ class Model:
         verifies = batch.forward_mode.is_target_verify()
         starts = [end - len(fed) * (not verifies) for end, (fed, _) in zip(batch.seq_lens.tolist(), rows, strict=True)]
         table = stack.rows.req_to_token
-        live = (
-            get_attn_backend().linear_attn_backend.forward_metadata.mamba_cache_indices.tolist()
-            if stack.config.mamba
-            else []
-        )
+        live = []
+        if stack.config.mamba:
+            metadata = get_attn_backend().linear_attn_backend.forward_metadata
+            live = self.attention.lanes[MAMBA].named(metadata.mamba_cache_indices.tolist())
         is_loading = (
             bool(stack.config.write_policy) and stack.cache.cache_controller.layer_done_counter.consumer_index >= 0
         )
@@ -81,7 +80,8 @@ class Model:
             stamps.append(self.stamps_at(request, [*text[:end], *request.text[end : end + 1]], places))
             tokens += answers
             forwards.append(self.log.note(Forward(name, start, end, None, tuple(output), *read)))
-        self.attention.write_kv(batch.out_cache_loc, [stamp for own in stamps for stamp in own])
+        slots = batch.out_cache_loc.new_tensor(self.attention.lanes[FULL].named(batch.out_cache_loc.tolist()))
+        self.attention.write_kv(slots, [stamp for own in stamps for stamp in own])
         if live and verifies:
             self._offer_states(batch, forwards, stamps, live)
         elif live:
@@ -113,7 +113,7 @@ class Model:
         metadata = backend.forward_metadata
         if batch.mamba_track_mask is None or not (rows := batch.mamba_track_mask.nonzero().flatten().tolist()):
             return
-        targets = metadata.mamba_track_indices[rows].tolist()
+        targets = lanes.named(metadata.mamba_track_indices[rows].tolist())
         if batch.forward_mode.is_decode():
             self.attention.write_states({slot: stamps[row][-1] for slot, row in zip(targets, rows, strict=True)})
             lengths = [forwards[row].end for row in rows]

@@ -68,6 +68,7 @@ def _stand_ins(launch: Launch, device: str, folder: Path) -> Iterator[AbstractCo
         yield patch.multiple(torch.cuda, get_device_capability=lambda *_: (9, 0), synchronize=_nothing)
     if launch.flags.enable_unified_memory:
         yield patch.dict(ATTENTION_BACKENDS, {ADMITTED_BACKEND: ATTENTION_BACKENDS["torch_native"]})
+    if launch.flags.enable_unified_memory and device == "cpu":
         yield standins.unified_allocation_kernels()
     if launch.flags.speculative_algorithm:
         from . import speculation  # older releases lack what it imports

@@ -21,7 +21,7 @@ from radixspec.differential.adapter import release
 from radixspec.differential.adapter.directed import unified
 from radixspec.differential.adapter.directed.build import require_core
 from radixspec.differential.adapter.hardware import standins
-from radixspec.differential.adapter.stack import TYPES, Share, Stack
+from radixspec.differential.adapter.stack import Share, Stack, kinds_of
 from radixspec.differential.adapter.theirs import Arguments, Server
 from radixspec.differential.formats.launch import Flags, Launch, Variables
 from radixspec.models.serving.scheduling import END_OF_TEXT, Scheduling
@@ -94,8 +94,8 @@ def _stack_of(launch: Launch, resolved: Arguments, server: Server, rank: int) ->
     config = launch.config(values, **pools, load_back_threshold=getattr(cache, "load_back_threshold", 1))
     if config.mamba:
         release.ready_states(server)
-    kinds = {name: TYPES[name] for name in config.settings().components}
     sub_pools = unified.sub_pools_of(config) if config.unified else {SWA: SWA} if config.window else {}
+    kinds = kinds_of(config, cache, sub_pools)
     rows, pool, layers = server.req_to_token_pool, allocator.get_kvcache(), architecture.layers_of(launch, stage)
     draft_pool = server.draft_worker.primary_draft_kv_pool if flags.speculative_algorithm else None
     return Stack(config, server.device, rows, pool, allocator, cache, kinds, sub_pools, layers, None, share, draft_pool)
