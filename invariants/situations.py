@@ -1,8 +1,10 @@
 """The hard situations that a step was in. They show what the generator reaches, and narrow known findings."""
 
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 
 from radixspec.models import events as core
+from radixspec.models.serving.scheduling import Scheduling
 from radixspec.models.state import DEVICE, FULL, HOST, MAMBA, SHORT_SWA, SWA
 
 from . import activities as around
@@ -82,6 +84,9 @@ _when(traffic.Resumed, "later turn of a streaming session")
 _when(traffic.StorageSwitched, "storage attached or detached")
 _when(traffic.Asked, "request refused on arrival", lambda it: it.granted is None)
 _when(traffic.Sent, "request ends at its stop token", lambda it: it.ending == "stop")
+_when(traffic.Received, "decode server reuses its own prefix", lambda it: it.shared)
+_when(traffic.Received, "decode server resumes a retracted request", lambda it: not it.output)
+_when(traffic.TransferFailed, "transfer between servers failed")
 # fmt: on
 
 
@@ -126,7 +131,38 @@ _IN_STEPS: dict[str, Callable[[Step], object]] = {
     "load-back pending": lambda step: "loads" in step.after.pending,
     "abort in mid-transfer": lambda step: step.operation == "abort" and step.calls and step.before.pending,
 }
-SITUATIONS = (*(name for group in _IN_EVENTS.values() for name in group), *_SPLITS, *_IN_STEPS, WINDOW_GAP)
+
+
+def _shares_a_loading_prefix(step: Step) -> bool:
+    admitted = [it for it in step.of(around.Admission) if it.admitted and it.hit]
+    return any(one.within(core.CommitLoad) and not other.within(core.CommitLoad) for one, other in pairwise(admitted))
+
+
+def _verifies(step: Step) -> list[around.Forward]:
+    return [it for it in step.of(around.Forward) if it.start >= step.history.requests[it.request].prompt_length]
+
+
+_IN_DEPLOYMENTS: dict[str, Callable[[Step, Scheduling], object]] = {
+    "load-back on several ranks": lambda step, its: its.ranks > 1 and step.has(core.CommitLoad),
+    "storage hit on several ranks": lambda step, its: its.ranks > 1 and step.has(core.InsertHost),
+    "one rank's storage fails": lambda step, its: its.ranks > 1 and step.has(around.StorageFailure, around.PageLost),
+    "load-back on a later stage": lambda step, its: its.stage and step.has(core.CommitLoad),
+    "storage hit on a later stage": lambda step, its: its.stage and step.has(core.InsertHost),
+    "one stage's storage fails": lambda step, its: its.stages > 1 and step.has(around.StorageFailure, around.PageLost),
+    "load-back with a widened page": lambda step, its: its.share_of_the_pool and step.has(core.CommitLoad),
+    "state saved with a widened page": lambda step, its: (
+        its.share_of_the_pool and any(it.tracked for it in step.of(around.Forward))
+    ),
+    "load-back on a decode server": lambda step, its: its.role == "decode" and step.has(core.CommitLoad),
+    "prefill server hits a prefix that is loading": lambda step, its: (
+        its.role == "prefill" and _shares_a_loading_prefix(step)
+    ),
+    "drafts rejected": lambda step, its: its.drafts and any(len(it.output) <= its.drafts for it in _verifies(step)),
+    "request ends among its drafts": lambda step, its: its.drafts and any(it.stop for it in step.of(around.Checkpoint)),
+    "state saved among drafts": lambda step, its: its.drafts and any(it.tracked for it in _verifies(step)),
+}
+_OF_EVENTS = (name for group in _IN_EVENTS.values() for name in group)
+SITUATIONS = (*_OF_EVENTS, *_SPLITS, *_IN_STEPS, *_IN_DEPLOYMENTS, WINDOW_GAP)
 
 
 def situations(step: Step) -> Iterator[str]:
@@ -137,3 +173,5 @@ def situations(step: Step) -> Iterator[str]:
         if step.after.nodes.get(prefix, node).length < node.length:
             yield from (name for name, test in _SPLITS.items() if test(step, node))
     yield from (name for name, holds in _IN_STEPS.items() if holds(step))
+    if (its := step.serving.scheduling) and (its.ranks > 1 or not its.is_plain):
+        yield from (name for name, holds in _IN_DEPLOYMENTS.items() if holds(step, its))

@@ -40,6 +40,8 @@ class Options:
     strike: tuple[str, ...] = ()
     tiers: tuple[str, ...] = TIERS
     drivers: tuple[str, ...] = DRIVERS
+    storage_backend: str | None = None
+    storage_config: str | None = None  # a JSON object
     seed: int = 0
     cases: tuple[Path, ...] = ()
     shard: Shard = WHOLE
@@ -64,6 +66,8 @@ class Options:
             words = ["replay", case, *self._subject()]
         if self.device != "cpu":
             words += ["--device", self.device]
+        for flag, value in (("--storage-backend", self.storage_backend), ("--storage-config", self.storage_config)):
+            words += [flag, value] if value else []
         return shlex.join(map(str, ["radixspec", *words, *(word for it in self.strike for word in ("--strike", it))]))
 
     @property
@@ -96,6 +100,7 @@ class DiffOptions(Options):
 class FuzzOptions(Options):
     budget: float = 60.0
     given_seed: int | None = None
+    deployments: tuple[str, ...] = ()  # if only these
 
 
 @dataclass(frozen=True, kw_only=True)

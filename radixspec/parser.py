@@ -9,8 +9,11 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn
 
+import msgspec
+
 from radixspec.differential.errors import CannotCheck
 from radixspec.differential.formats.config import DRIVERS, TIERS
+from radixspec.differential.generate.deployments import DEPLOYMENTS
 from radixspec.differential.runner.sources import RELEASES
 from radixspec.models.serving.capacity import FEWEST_SLOTS
 from radixspec.models.tree.policies import FULL_RANKS
@@ -70,6 +73,14 @@ def _path(given: str) -> Path:
     return Path(_text(given))
 
 
+def _json_object(given: str) -> str:
+    try:
+        msgspec.json.decode(_text(given), type=dict)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"it is not a JSON object ({error})") from None
+    return given
+
+
 def _option(metavar: str, kind: Callable[[str], object], about: str, action: str = "store") -> dict[str, object]:
     return {"metavar": metavar, "type": kind, "help": about, "action": action}
 
@@ -87,6 +98,8 @@ _SHARED: dict[str, dict[str, object]] = {
     "--drivers": _option(
         "LIST", partial(_some_of, DRIVERS), "directed: a small loop of ours; served: SGLang's Scheduler"
     ),
+    "--storage-backend": _option("X", _text, "test this backend: one of SGLang's, MODULE:CLASS or FILE.py:CLASS"),
+    "--storage-config": _option("JSON", _json_object, "its extra configuration; {dir} stands for an empty folder"),
     "--jobs": _option("N", _number(int, 1, MAX_JOBS), "worker processes"),
     "--fail-fast": {"action": "store_true", "help": "stop at the first new finding"},
     "--out": _option("DIR", _path, "where results go (default: out)"),
@@ -101,6 +114,7 @@ _SHARED: dict[str, dict[str, object]] = {
 }
 _SUBJECT = "--sglang --python --cores --rust-crate"
 _TARGET = f"{_SUBJECT} --device --known --strike"
+_BACKEND = "--storage-backend --storage-config"
 _SEARCH = f"{_TARGET} --tiers --jobs --fail-fast --out --junit --markdown"
 
 
@@ -110,7 +124,22 @@ def parse(arguments: Sequence[str]) -> Options:
     if given.get("device") == "emulated" and "rust" in given.setdefault("cores", CORES[:1]):
         raise CannotCheck("the Rust core makes real CUDA tensors, so it cannot be emulated. Use --cores python.")
     fields = given | {name: tuple(value) for name, value in given.items() if isinstance(value, list)}
-    return kind(**fields)
+    _require_a_server(parsed := kind(**fields))
+    return parsed
+
+
+def _require_a_server(given: Options) -> None:
+    deployments, is_served = getattr(given, "deployments", ()), "served" in given.drivers and given.device == "cpu"
+    conflicts = {
+        "--storage-config needs --storage-backend": given.storage_config and not given.storage_backend,
+        "--storage-backend needs the storage tier, the served driver and --device cpu": given.storage_backend
+        and not (is_served and "storage" in given.tiers),
+        "--deployments needs the served driver and --device cpu": deployments and not is_served,
+        "--storage-backend runs one plain rank, so it takes no --deployments": deployments and given.storage_backend,
+        "--deployments backends needs the storage tier": deployments == ("backends",) and "storage" not in given.tiers,
+    }
+    for rule in (rule for rule, is_broken in conflicts.items() if is_broken):
+        raise CannotCheck(f"{rule}.")
 
 
 def _parser() -> Parser:
@@ -134,12 +163,14 @@ def _parser() -> Parser:
             add(flag, **_SHARED[flag])
         return add
 
-    command("check", "the merge gate: same input, same verdict", f"{_SEARCH} --drivers --base --seed --cases --shard")
+    about = "the merge gate: same input, same verdict"
+    command("check", about, f"{_SEARCH} {_BACKEND} --drivers --base --seed --cases --shard")
     about = "run fresh cases until the time is spent; a killed run resumes"
-    add = command("fuzz", about, f"{_SEARCH} --drivers --shard", options.FuzzOptions)
+    add = command("fuzz", about, f"{_SEARCH} {_BACKEND} --drivers --shard", options.FuzzOptions)
+    add("--deployments", **_option("LIST", partial(_some_of, DEPLOYMENTS), f"only these, of {','.join(DEPLOYMENTS)}"))
     add("--budget", **_option("SECONDS", _number(float, 0.1), "after start-up (default: 60)"))
     add("--seed", dest="given_seed", **_option("N", _number(int, 0), "default: a random one, which the report gives"))
-    add = command("replay", "run one case and explain it", f"case {_TARGET}", options.CaseOptions)
+    add = command("replay", "run one case and explain it", f"case {_TARGET} {_BACKEND}", options.CaseOptions)
     add("--html", **_option("FILE", _path, "also write the finding's page"))
     command("prove", "settle the proof obligations alone, in full", _SEARCH, options.ProveOptions)
     about = "whether Mamba checkpoints survive a pool sizing, on the device tier"

@@ -8,8 +8,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from radixspec.differential.adapter import release
-from radixspec.differential.adapter.drivers import Deployment, deployed
+from radixspec.differential.adapter.drivers import deployed
 from radixspec.differential.adapter.exceptions import as_violation
+from radixspec.differential.adapter.interface import Deployment
 from radixspec.differential.errors import NotOffered
 from radixspec.differential.formats.case import Case
 from radixspec.differential.formats.config import Config
@@ -19,6 +20,7 @@ from radixspec.differential.formats.operations import ENDING, Drain, Op
 from radixspec.invariants.activities import Admission, Forward
 from radixspec.invariants.observation import Look, Observation, Snapshot
 from radixspec.invariants.safety import ownership
+from radixspec.invariants.safety.races import TWO_WRITERS
 from radixspec.invariants.violation import Violation
 from radixspec.models.deviations import FINDINGS
 
@@ -168,8 +170,8 @@ class Lockstep:
                 only = f"the cores differ: only {subject.core} does this"
                 violation = replace(violation, details=(*violation.details, only))
             known = self._record_of_ranks(violation, subject, list(look.ranks))
-            # Once a slot has two owners, all else that goes wrong follows from it.
-            subject.is_corrupt = bool(known) and violation.check == ownership.CHECK
+            # Once a slot has two owners or two writers, all else that goes wrong follows from it.
+            subject.is_corrupt = bool(known) and (violation.check == ownership.CHECK or TWO_WRITERS in violation.facts)
             self.over |= subject.is_corrupt
             self.failing = self.failing or subject.core
         if len(looks) > 1 and self.compares_cores:

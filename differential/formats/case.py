@@ -15,6 +15,7 @@ from .launch import Launch
 from .operations import Admit, Arrive, Decode, DirectedOp, Generate, Iterate, Op, Prompt, ServedOp
 
 FORMAT = 2
+DEPLOYED = "deployed"
 MAX_OPERATIONS = 100_000
 MAX_PROMPTS_PER_ADMIT = 16_384
 MAX_DECODED_TOKENS = 1 << 18
@@ -52,6 +53,19 @@ class Case(Record, frozen=True, kw_only=True):
     @property
     def driver(self) -> str:
         return "served" if self.launch else "directed"
+
+    @property
+    def deployments(self) -> set[str]:
+        return self.launch.deployments if self.launch else set()
+
+    @property
+    def lane(self) -> str:
+        """Cases of one lane cost about the same."""
+        return DEPLOYED if self.deployments else self.driver
+
+    @property
+    def processes(self) -> int:
+        return self.launch.processes if self.launch else 1
 
 
 def make_case(setting: Config | Launch, *ops: Op) -> Case:

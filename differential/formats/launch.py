@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from typing import Annotated, Literal, cast, get_args
+from typing import Annotated, Final, Literal, cast, get_args
 
 import msgspec
 from msgspec import Meta
@@ -16,7 +16,7 @@ from .config import EVICTION, MOST_RANKS, TIERS, Choice, Config, Record, Size, S
 Ratio = Annotated[float, Meta(ge=0.01, le=16)]
 Few = Annotated[int, Meta(ge=0, le=4096)]
 Width = Annotated[int, Meta(ge=1, le=4)]
-OWN_BACKEND = "dynamic"  # the one that the command line names
+OWN_BACKEND: Final = "dynamic"  # the one that the command line names
 # By flag: the values that the spec and the checks know. A case may name any other that its target offers.
 CHOICES: dict[str, tuple[str, ...]] = {
     "schedule_policy": (

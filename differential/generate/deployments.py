@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from random import Random
 
 from msgspec import convert, to_builtins
+from msgspec.structs import replace
 
+from radixspec.differential.formats.case import Case, make_case
 from radixspec.differential.formats.config import TIERS
 from radixspec.differential.formats.launch import OWN_BACKEND, Launch
+from radixspec.differential.formats.operations import Attach, Detach
 
 from .launches import Dice, Given, draw_launch
 
@@ -134,6 +138,20 @@ WIDENINGS: dict[str, tuple[Callable[[Dice, Parts], None], tuple[str, ...], tuple
     "disaggregation": (_disaggregation, ("device", "host", "host", "storage"), ("ranks", "pools", "speculation")),
 }
 DEPLOYMENTS = tuple(WIDENINGS)
+_WORDS = {
+    "pools": r"mla|dsa|indexer|index_k|int8|ckpt_pool|slot_state|unified_memory|memory_pool|pool_host|pool_assembler",
+    "backends": r"mem_cache/storage/|hicache_storage\.py|storage_backend|page_buffer_meta|batch_[gs]et_v",
+    "speculation": r"specul|spec_|_spec\b|eagle|draft|bigram|verify",
+    "ranks": r"tp_|all_reduce|all_gather|barrier|sync_group|consensus|\branks?\b",
+    "context": r"dcp|logical_page",
+    "stages": r"(?<![a-z])pp(?![a-z])|start_layer|end_layer|layer_mapping|dynamic_chunk|micro_batch",
+    "disaggregation": r"disagg|kv_sender|kv_receiver|send_kv|send_cached|prealloc|buf_infos|offload_kv",
+}
+
+
+def named_in(code: str) -> set[str]:
+    """The deployments that a piece of SGLang speaks of."""
+    return {kind for kind, words in _WORDS.items() if re.search(words, code, re.IGNORECASE)}
 
 
 def draw_deployment(rng: Random, kind: str, tiers: tuple[str, ...] = TIERS) -> Launch:
@@ -151,8 +169,9 @@ def draw_deployment(rng: Random, kind: str, tiers: tuple[str, ...] = TIERS) -> L
             return launch
 
 
-def with_own_backend(launch: Launch) -> Launch:
-    """For a launch of one rank with storage."""
-    parts: Parts = to_builtins(launch)
-    parts["flags"]["hicache_storage_backend"] = OWN_BACKEND
-    return convert(parts, Launch)
+def with_own_backend(case: Case) -> Case | None:
+    """The same case on the backend that the command line names, if it has storage and one rank."""
+    if not (case.launch and case.config.storage and case.processes == 1):
+        return None
+    launch = replace(case.launch, flags=replace(case.launch.flags, hicache_storage_backend=OWN_BACKEND))
+    return make_case(launch, *(op for op in case.ops if not isinstance(op, Attach | Detach)))

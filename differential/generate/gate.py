@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
+from random import Random
 
 import msgspec
 
-from radixspec.differential.formats.case import Case
+from radixspec.differential.formats.case import DEPLOYED, Case
 from radixspec.differential.formats.config import DRIVERS, TIERS
 
+from .deployments import DEPLOYMENTS
 from .generator import generate
 from .shapes import deeper_than_a_stack
 from .traffic import generate_served
@@ -18,6 +20,7 @@ from .traffic import generate_served
 GENERATED = 640
 SERVED_EVERY = 16  # a served case costs as much as several directed ones
 SERVED_EVERY_FRESH = 6
+DEPLOYED_EVERY_FRESH = 12 * SERVED_EVERY_FRESH
 DISTILLED = Path(__file__).parents[1] / "data" / "distilled.jsonl"
 SEEDS_PER_RUN = 1 << 32  # so that runs with different seeds share no case
 Names = tuple[str, ...]
@@ -28,8 +31,11 @@ def in_scope(case: Case, tiers: Sequence[str], drivers: Sequence[str] = DRIVERS)
     return is_in_tiers and case.driver in drivers
 
 
-def generated(number: int, seed: int, tiers: Names, driver: str = "directed") -> Case:
-    return (generate_served if driver == "served" else generate)(seed * SEEDS_PER_RUN + number, tiers)
+def generated(number: int, seed: int, tiers: Names, lane: str = "directed", deployments: Names = DEPLOYMENTS) -> Case:
+    own = seed * SEEDS_PER_RUN + number
+    if lane == DEPLOYED:
+        return generate_served(own, tiers, Random(f"deployment {own}").choice(deployments))
+    return (generate_served if lane == "served" else generate)(own, tiers)
 
 
 @cache
@@ -61,3 +67,9 @@ def numbered_case(number: int, seed: int, tiers: Names, drivers: Names = DRIVERS
 def driver_of(number: int, drivers: Names) -> str:
     """Of a fresh case. Each driver gets about half of the time."""
     return drivers[-1] if number % SERVED_EVERY_FRESH == 0 else drivers[0]
+
+
+def lane_of(number: int, drivers: Names) -> str:
+    """Of a fresh case on the CPU. Whole deployments get about a fifth of the time."""
+    is_deployed = "served" in drivers and number % DEPLOYED_EVERY_FRESH == DEPLOYED_EVERY_FRESH // 2
+    return DEPLOYED if is_deployed else driver_of(number, drivers)

@@ -15,7 +15,8 @@ from radixspec.differential.formats.launch import Launch
 # Given a case: the step at which it shows the failure, or None.
 Probe = Callable[[Case], int | None]
 MAX_ATTEMPTS = 600  # a count and not a time, so that the result is the same on every machine
-SERVED_WEIGHT = 4  # each attempt starts a server
+SERVED_WEIGHT = 4  # for each process, since each attempt starts a server
+_OF_A_PAIR = ("disaggregation", "optimistic")
 T = TypeVar("T")
 
 
@@ -31,7 +32,9 @@ def shrink(case: Case, probe: Probe, attempts: int = MAX_ATTEMPTS) -> Case:
         while position < len(options) and spent < attempts:
             option = options[position]
             step = None if option in tried else probe(option)
-            spent += 0 if option in tried else weight_of(option) * (SERVED_WEIGHT if option.launch else 1)
+            spent += (
+                0 if option in tried else weight_of(option) * (SERVED_WEIGHT * option.processes if option.launch else 1)
+            )
             tried.add(option)
             if step is None:
                 position += 1
@@ -103,9 +106,16 @@ def _simpler_launches(case: Case) -> Iterator[Case]:
             "storage",
             "mamba",
             "priority",
+            "speculative",
+            "int8",
             *(name.lower() for own in given.values() for name in own),
         )
     ]
+    if case.launch and case.launch.decode:
+        flags = {
+            name: it for name, it in given["flags"].items() if not name.startswith(("disaggregation", "optimistic"))
+        }
+        options.insert(0, {part: own for part, own in given.items() if part != "decode"} | {"flags": flags})
     for part, own in given.items():
         smaller = ((name, it // 2) for name, it in own.items() if type(it) is int and name != "max_total_tokens")
         options += [given | {part: own | {name: value}} for name, value in smaller]

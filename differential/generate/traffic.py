@@ -42,7 +42,7 @@ class Traffic:
             self.end_and_follow: 2, self.giant: 0.7, self.pause: 0.6, self.flush: 0.2, self.session: 0.7,
         }  # fmt: skip
         if flags.enable_priority_scheduling:
-            weights[self.outrank] = 3
+            weights[self.outrank] = 3 if self.launch.processes == 1 else 8
         if config.window:
             weights[self.beside_its_hit] = 1.5
         if config.sessions:
@@ -237,11 +237,17 @@ class Traffic:
     def outrank(self) -> None:
         """An urgent request meets a server that is full of others."""
         low, high = (3, 0) if self.launch.flags.schedule_low_priority_values_first else (0, 3)
+        # Ranks must also agree on the order of several equals that give way together.
+        least = self.window_pool // 6 if self.launch.processes > 1 else 1
         for _ in range(min(self.launch.flags.max_running_requests, 4)):
-            draft = self._fresh(self.rng.randint(1, self.window_pool // 5), 8)
-            self._send(replace(draft, priority=self.rng.choice([low, low, 1, 2])))
+            draft = self._fresh(self.rng.randint(least, self.window_pool // 5), 8)
+            self._send(replace(draft, priority=self.rng.choice([low, low, 1, 2] if least == 1 else [low])))
         self.script.append(ops.Iterate(self.rng.randint(1, 4)))
-        self._send(replace(self._fresh(self.rng.randint(1, self.window_pool * 2 // 3), 2), priority=high))
+        pool = self.window_pool
+        length = self.rng.randint(
+            *((pool * 2 // 3, pool * 5 // 6) if self.launch.processes > 1 else (1, pool * 2 // 3))
+        )
+        self._send(replace(self._fresh(length, 2), priority=high))
         self.iterate()
 
     def pause(self) -> None:

@@ -23,12 +23,11 @@ from radixspec.differential.generate.shrink import neighbours
 from . import tracing
 from .messages import Blame, Blamed, Place
 from .reverting import reverted
-from .tracing import SCHEDULER_FILES
+from .tracing import CACHE_CODE
 
 NEIGHBOURS = {"directed": 40, "served": 10}
 MOST_REVERTED = 60
 CLEARED, UNTRIED, CONFIRMED = range(3)
-_SUSPECTS = ("srt/mem_cache/", "srt/session/", "srt/managers/cache_controller.py", *SCHEDULER_FILES)
 Line = tuple[str, int, str]
 Function = tuple[str, str]  # its file and its name
 Tracer = Callable[[FrameType, str, object], "Tracer | None"]
@@ -114,7 +113,7 @@ def likeliest_place(task: Blame, package: Path, run: Runner) -> Blamed:
     runs, steps = Spectrum(), Spectrum()
 
     def sample(case: Case, first_wrong: int | None = None) -> Trace:
-        with _traced(package, lambda file: file in task.changed if task.changed else file.startswith(_SUSPECTS)) as it:
+        with _traced(package, lambda file: file in task.changed if task.changed else file.startswith(CACHE_CODE)) as it:
             outcome = run(case, it.begin)
         failure = outcome.find(task.signature)
         if failure or not outcome.new:  # another failure may have the same cause, or not

@@ -50,6 +50,14 @@ SCHEDULER_FILES = {
     ),
     "srt/mem_cache/common.py": r"(match|checkpoint|release)_kv_cache|_release_overallocated.*|storage_prefetch_end",
 }
+_OF_DEPLOYMENTS = """
+    disaggregation/prefill disaggregation/decode disaggregation/decode_hicache_mixin managers/scheduler_pp_mixin
+    managers/scheduler_components/dynamic_chunk_sizer mem_cache/allocation mem_cache/pool_host/mla
+    mem_cache/pool_host/dsa mem_cache/hybrid_cache/hybrid_pool_assembler mem_cache/storage/fast_file/fast_file_store
+    speculative/spec_utils
+"""
+DEPLOYMENT_FILES = tuple(f"srt/{name}.py" for name in _OF_DEPLOYMENTS.split())
+CACHE_CODE = ("srt/mem_cache/", "srt/session/", "srt/managers/cache_controller.py", *SCHEDULER_FILES, *DEPLOYMENT_FILES)
 _PROBE = "_radixspec_reached"
 reached: set[int] = set()
 kernels: set[str] = set()  # the emulated ones that ran: Triton's by name, and the others by source file

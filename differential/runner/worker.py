@@ -72,6 +72,11 @@ def _log() -> Path:
     return Path(os.environ["TMPDIR"], LOG)
 
 
+def _cpu_seconds() -> float:
+    """With those of the ranks that have ended."""
+    return time.process_time() + os.times().children_user + os.times().children_system
+
+
 class Worker:
     def __init__(self, setup: Setup, step_seconds: float = STEP_CPU_SECONDS) -> None:
         spawns = setup.device == "cuda"  # its context does not survive a fork
@@ -186,7 +191,7 @@ class Performer:
             signal.setitimer(signal.ITIMER_REAL, 0)
 
     def _reported(self, task: Run) -> Outcome:
-        begun, cores = time.process_time(), task.cores or self.setup.cores
+        begun, cores = _cpu_seconds(), task.cores or self.setup.cores
         if task.layout:
             rng = Random(task.layout)
             self.padding = [bytes(rng.randrange(512)) for _ in range(PADDING)][:: rng.randint(2, 5)]
@@ -198,7 +203,7 @@ class Performer:
             singly = self.run(msgspec.structs.replace(task, spacing=1), cores)
             if any(failure.step <= outcome.new[0].step for failure in singly.failures):
                 outcome = singly
-        outcome.seconds = time.process_time() - begun
+        outcome.seconds = _cpu_seconds() - begun
         outcome.points = tracing.reached - (set() if task.record or self.setup.tells_all_points else self.points_told)
         self.points_told |= outcome.points
         outcome.kernels |= tracing.kernels

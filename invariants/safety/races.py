@@ -10,6 +10,7 @@ from radixspec.invariants.observation import Access
 from radixspec.invariants.violation import LABELS, Violation, contract
 
 CHECK = "race"
+TWO_WRITERS = "both accesses write"
 
 
 def check(step: Step) -> Iterator[Violation]:
@@ -18,7 +19,8 @@ def check(step: Step) -> Iterator[Violation]:
         place = f"{race.tier} {LABELS[race.component]}" if race.component else race.tier
         summary = f"{second.actor} {_verb(second)} {place} slot {race.slot}"
         summary += f" without waiting for {first.actor} that {_verb(first)} it"
-        yield contract(CHECK, f"{second.actor} after {first.actor}", summary, facts=causes.of_a_race(step, race))
+        facts = [*causes.of_a_race(step, race), *[TWO_WRITERS] * (first.writes and second.writes)]
+        yield contract(CHECK, f"{second.actor} after {first.actor}", summary, facts=facts)
 
 
 def _verb(access: Access) -> str:

@@ -1,9 +1,11 @@
 """After the gate's fixed cases: a fixed effort on varying those that come nearest to the changed statements."""
 
+import itertools
 from collections import defaultdict
+from collections.abc import Iterator
 from random import Random
 
-from radixspec.differential.formats.case import Case, weight_of
+from radixspec.differential.formats.case import DEPLOYED, Case, weight_of
 from radixspec.differential.generate.gate import SEEDS_PER_RUN, driver_of, generated
 from radixspec.differential.generate.gpu import for_a_gpu
 from radixspec.differential.generate.variation import vary
@@ -13,9 +15,14 @@ from .campaign import Campaign
 
 EFFORT = 300  # in directed cases. It is a count and not a time, so that the verdict repeats.
 ROUNDS = 3
-COSTS = {"directed": 1, "served": 3}
+COSTS = {"directed": 1, "served": 3, DEPLOYED: 10}  # for each process
+DEPLOYED_EFFORT = 600  # more, for the deployments that a change speaks of
 GPU_COST = 4
 _FIRST_NUMBER = SEEDS_PER_RUN // 2  # beyond the gate's own
+
+
+def _cost_of(case: Case) -> int:
+    return COSTS[case.lane] * case.processes
 
 
 class Aim:
@@ -46,8 +53,18 @@ class Aim:
             while left > 0:
                 (own,) = rng.choices(parents, weights)
                 cases.append(vary(rng, rng.choice(own), self.options.tiers) if own else self._fresh(rng))
-                left -= COSTS[cases[-1].driver]
+                left -= _cost_of(cases[-1])
             self.campaign.run(self.campaign.sparing_rust(cases), "aimed")
+        if on_cpu and "served" in self.options.drivers and "spec" in self.campaign.target.about.kinds:
+            self.campaign.run(self.campaign.sparing_rust(list(self._deployed(rng))), "aimed")
+
+    def _deployed(self, rng: Random) -> Iterator[Case]:
+        kinds, left = sorted(self.campaign.change.deployments), DEPLOYED_EFFORT // self.options.shard.of
+        for kind in itertools.cycle(kinds):
+            number = _FIRST_NUMBER + rng.randrange(1 << 30)
+            yield (case := generated(number, self.options.seed, self.options.tiers, DEPLOYED, (kind,)))
+            if (left := left - _cost_of(case)) <= 0:
+                return
 
     def _fresh(self, rng: Random) -> Case:
         number = _FIRST_NUMBER + rng.randrange(1 << 30)

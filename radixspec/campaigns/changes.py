@@ -11,12 +11,19 @@ from pathlib import Path
 
 from radixspec.differential.errors import CannotCheck
 from radixspec.differential.formats.files import files_under
+from radixspec.differential.generate.deployments import named_in
 from radixspec.differential.runner import tracing
 from radixspec.differential.runner.messages import Place
 from radixspec.differential.runner.sources import Source
 
 MOST_FILES_WATCHED = 150  # past that, as between releases, only those of the cache and the scheduler
-_CACHE_CODE = ("srt/mem_cache/", "srt/managers/cache_controller.py", *tracing.SCHEDULER_FILES)
+NEAR_LINES = 3
+tracing.CACHE_CODE = (
+    "srt/mem_cache/",
+    "srt/managers/cache_controller.py",
+    *tracing.SCHEDULER_FILES,
+    *tracing.DEPLOYMENT_FILES,
+)
 _NOT_CODE = (".md", ".pyc", ".so")  # the report names the Rust binary by itself
 _CPP = (".cuh", ".cu", ".h")
 _CPP_FUNCTION = re.compile(r"\b(?:void|auto|bool|uint\w+)\s+(\w+)\(")
@@ -32,6 +39,7 @@ class Change:
     approaches: dict[str, list[list[int]]] = field(default_factory=dict)
     outside: Lines = field(default_factory=dict)  # assignments that run at import
     unwatched: list[str] = field(default_factory=list)  # files, such as kernels
+    deployments: set[str] = field(default_factory=set)  # that its files, its functions or the lines around it name
     kernels: dict[str, Place] = field(default_factory=dict)  # by file of C++: where its change begins
 
     @property
@@ -82,6 +90,10 @@ def _add(change: Change, file: str, path: Path, old: bytes) -> None:
     firsts = (tracing.statements(it)[:1] for it in functions if lines.intersection(tracing.own_lines(it)))
     touched = {it.lineno for it in statements if lines.intersection(tracing.own_lines(it))}
     touched |= {it.lineno for first in firsts for it in first}
+    changed = (it.name for it in functions if lines.intersection(range(it.lineno, (it.end_lineno or 0) + 1)))
+    near = [line for at in lines for line in new.splitlines()[max(at - 1 - NEAR_LINES, 0) : at + NEAR_LINES]]
+    text = b"\n".join([*near, *set(old.splitlines()).difference(new.splitlines())]).decode(errors="replace")
+    change.deployments |= named_in("\n".join([file, *changed, text])) if touched and file.startswith("srt/") else set()
     starts, own = sorted({it.lineno for it in statements}, reverse=True), sorted(touched)
     for line in own:
         top = max(it.lineno for it in functions if it.lineno <= line <= (it.end_lineno or 0))

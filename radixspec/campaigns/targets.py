@@ -1,5 +1,6 @@
 """From a command's options to a running target, and to what the report says about it."""
 
+import json
 import os
 import sysconfig
 from contextlib import AbstractContextManager
@@ -10,7 +11,7 @@ from radixspec.differential.formats import repository
 from radixspec.differential.formats.files import digest_of
 from radixspec.differential.formats.known import FORMAT, KnownFile, load_known, read_known
 from radixspec.differential.formats.names import read_names
-from radixspec.differential.runner.messages import Crate, Setup
+from radixspec.differential.runner.messages import Backend, Crate, Setup
 from radixspec.differential.runner.sources import Source, locate
 from radixspec.differential.runner.target import Runner, Target, started
 from radixspec.differential.runner.trees import content_digest, own_digest
@@ -76,8 +77,14 @@ def start(
     setup = Setup(
         folder, *scope, known, str(source.python), override, crate, traced, source.commit,
         drivers=options.drivers, names=names, rules=rules, tells_all_points=bool(options.base),
+        backend=_backend(options),
     )  # fmt: skip
     return started(setup)
+
+
+def _backend(options: Options) -> Backend | None:
+    name = options.storage_backend
+    return Backend(name, json.loads(options.storage_config or "{}")) if name else None
 
 
 def _crate(options: Options) -> Crate | None:
@@ -123,6 +130,7 @@ def identify_run(report: Report, target: Runner, sources: dict[str, Source]) -> 
         "tiers": ",".join(report.tiers),
         "drivers": ",".join(report.drivers),
         "devices": report.device,
+        "storage backends": digest_of(target.setup.backend),
         "Rust binaries": (report.rust_binary or "").rpartition(" ")[2],
         "SGLANG_ variables": digest_of(_inherited_variables()),
         "known findings": digest_of(known),

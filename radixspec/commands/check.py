@@ -14,6 +14,7 @@ from radixspec.campaigns.emulation import Emulation
 from radixspec.campaigns.targets import acceptance_of, base_of, head_of, identify_run, start
 from radixspec.differential.formats.case import Case, load_case
 from radixspec.differential.formats.files import digest_of
+from radixspec.differential.generate.deployments import with_own_backend
 from radixspec.differential.generate.gate import distilled_cases, generated_cases, in_scope
 from radixspec.differential.generate.gpu import gpu_cases
 from radixspec.differential.generate.novelty import cases_for
@@ -85,6 +86,8 @@ def gate_run(
         report.new_choices = target.about.new_choices
         novel = list(cases_for(report.new_choices, options.seed, options.tiers, options.drivers))
         campaign.run(novel[options.shard.share], "gate")
+        on_own_backend = filter(None, map(with_own_backend, fixed + fresh)) if options.storage_backend else ()
+        campaign.run(campaign.sparing_rust(list(on_own_backend)[options.shard.share]), "aimed")
         if emulation and not report.failures:
             emulation.finish()
         if not report.failures:

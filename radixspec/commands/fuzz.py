@@ -17,16 +17,17 @@ from radixspec.campaigns.campaign import Campaign, campaign_on
 from radixspec.campaigns.targets import acceptance_of, head_of, identify_run, start
 from radixspec.differential.compare.outcome import Outcome
 from radixspec.differential.errors import CannotCheck
-from radixspec.differential.formats.case import Case, load_case, weight_of
+from radixspec.differential.formats.case import DEPLOYED, Case, load_case, weight_of
 from radixspec.differential.formats.files import digest_of, read_versioned, write_whole
-from radixspec.differential.generate.gate import SEEDS_PER_RUN, driver_of, generated, in_scope
+from radixspec.differential.generate.deployments import DEPLOYMENTS, with_own_backend
+from radixspec.differential.generate.gate import SEEDS_PER_RUN, driver_of, generated, in_scope, lane_of
 from radixspec.differential.generate.gpu import for_a_gpu
 from radixspec.differential.generate.novelty import with_choice
 from radixspec.differential.generate.shapes import SHAPES, extreme
 from radixspec.differential.generate.variation import vary
 from radixspec.differential.runner.messages import Run
 from radixspec.differential.runner.target import MOST_QUEUED
-from radixspec.differential.runner.tracing import CACHE_FILES, SCHEDULER_FILES
+from radixspec.differential.runner.tracing import CACHE_FILES, DEPLOYMENT_FILES, SCHEDULER_FILES
 from radixspec.options import FuzzOptions
 from radixspec.reports.report import Report
 from radixspec.reports.work import Work
@@ -98,16 +99,19 @@ class Fuzzer:
                 self.report.add_error(f"{path} failed on this same tree before, and now is gone or passes.")
 
     def _tasks(self) -> Iterator[Run]:
-        state, tiers, shard = self.state, self.options.tiers, self.options.shard
+        state, options, tiers, shard = self.state, self.options, self.options.tiers, self.options.shard
         choices = [(flag, value) for flag, values in self.report.new_choices.items() for value in values]
         on_cpu = self.options.device == "cpu"
         for number in itertools.count(state.done):
             shared_number = number * shard.of + shard.number - 1
             rng = random.Random(f"fuzz {state.seed * SEEDS_PER_RUN + shared_number}")
             # Later results may or may not be in yet, so using them would make the run depend on --jobs.
-            driver = driver_of(number, self.options.drivers)
-            parents = [case for at, case in state.corpus if at < number - MOST_QUEUED and case.driver == driver]
-            if number % EXTREME_EVERY == EXTREME_EVERY - 1 and driver == "directed" and on_cpu:
+            lane = DEPLOYED if options.deployments else (lane_of if on_cpu else driver_of)(number, options.drivers)
+            parents = [case for at, case in state.corpus if at < number - MOST_QUEUED and case.lane == lane]
+            if options.storage_backend:
+                case = generated(shared_number, state.seed, ("storage",), "served")
+                yield self.campaign.task(with_own_backend(case) or case)
+            elif number % EXTREME_EVERY == EXTREME_EVERY - 1 and lane == "directed" and on_cpu:
                 name = rng.choice(list(SHAPES))
                 yield self.campaign.task(extreme(rng, SHAPES[name], rng.randint(1, _EXTREME_SIZES[name]), tiers))
             elif parents and rng.random() < VARIED_SHARE:
@@ -115,7 +119,7 @@ class Fuzzer:
                 parent = parents[int(len(parents) * rng.random() ** 0.5)]
                 yield self.campaign.task(vary(rng, parent, tiers), rng.choice(SPACINGS))
             else:
-                case = generated(shared_number, state.seed, tiers, driver)
+                case = generated(shared_number, state.seed, tiers, lane, options.deployments or DEPLOYMENTS)
                 case = case if on_cpu else for_a_gpu(case, rng)
                 if choices and rng.random() < NEW_CHOICE_SHARE:
                     case = with_choice(case, *rng.choice(choices)) or case
@@ -170,11 +174,13 @@ def fuzz(options: FuzzOptions, report: Report) -> None:
         ) from None
     try:
         head, unfinished = head_of(options), _unfinished(options.out)
+        traced = CACHE_FILES + (*SCHEDULER_FILES, *DEPLOYMENT_FILES) * ("served" in options.drivers)
         with (
-            start(options, head, traced=CACHE_FILES + tuple(SCHEDULER_FILES) * ("served" in options.drivers)) as target,
+            start(options, head, traced) as target,
             campaign_on(target, report, options, acceptance_of(options, head)) as campaign,
         ):
             identify_run(report, target, {"head": head})
+            report.run["deployments"] = ",".join(options.deployments)
             Fuzzer(options, campaign, unfinished).run()
     finally:
         lock.release()

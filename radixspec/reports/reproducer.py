@@ -50,7 +50,7 @@ def files_of_test(case: Case, failure: Failure) -> Files:
         arguments=", ".join(arguments),
     )
     files = {path: source} | ({path.with_suffix(".json"): case_text(case)} if is_long else {})
-    if case.launch:
+    if case.launch and not case.launch.decode:  # a pair needs a router
         script = Path(f"{path.stem.removeprefix('test_')}_over_http.py")
         files[script] = _TEMPLATES.get_template("over_http.py.jinja").render(
             about="\n".join(map(_escaped, textwrap.wrap(f"In simulation, {violation.summary}.", 110, max_lines=2))),

@@ -23,6 +23,7 @@ INDENT = " " * 6
 MOST_STEPS_TOLD = 12
 LONGEST_OPERATION = 160
 LONGEST_LINE = 600  # but a command is never cut
+_ATTENTION = {"mha": "full attention", "mla": "MLA", "dsa": "MLA with a sparse-attention indexer"}
 _IN_THE_HEADLINE = ("page", "window", "mamba", "write_policy")
 
 
@@ -109,21 +110,20 @@ def tell_setting(case: Case) -> str:
 
 
 def tell_model(model: Model) -> str:
-    parts: list[object] = ["full attention", model.window and f"a window of {model.window}"]
+    parts: list[object] = [_ATTENTION[model.attention], model.window and f"a window of {model.window}"]
     parts += [
         model.mamba_chunk_size and f"Mamba chunks of {model.mamba_chunk_size}",
+        model.side_states and "side states",
+        model.mtp and "an MTP layer",
         model.torch_native and "torch_native",
     ]
     return ", ".join(map(str, filter(None, parts)))
 
 
 def tell_launch(launch: Launch) -> str:
-    words = [
-        *(f"{name}={value}" for name, value in launch.variables.items()),
-        "sglang serve",
-        shlex.join(launch.arguments),
-    ]
-    return f"{tell_model(launch.model)}: {' '.join(words)}"
+    words = [*(f"{name}={value}" for name, value in launch.variables.items()), "sglang serve"]
+    commands = (" ".join([*words, shlex.join(server.arguments)]) for server in launch.servers)
+    return f"{tell_model(launch.model)}: {'; and '.join(commands)}"
 
 
 def tell_config(config: Config) -> str:
@@ -162,6 +162,7 @@ def _request(op: ops.Generate) -> list[str | int | None]:
         f"LoRA {op.lora!r}": op.lora,
         f"session {op.session}": op.session,
         "thinking": op.reasoning,
+        f"accepts {'/'.join(map(str, op.accepts))} drafts": op.accepts,
     }
     return [op.request, head, f"{_key(op.key)},", ", ".join(note for note, holds in notes.items() if holds)]
 
@@ -205,6 +206,8 @@ def tell_operation(op: ops.Op, is_served: bool = False) -> str:
             words = [f"the storage {op.worker} worker takes a step"]
         case ops.FailStorage():
             words = [f"a {op.access} will fail", op.after and f"after {op.after} pages"]
+        case ops.FailTransfer():
+            words = ["a chunk for the decode server will be lost", op.after and f"after {op.after} arrive"]
         case ops.LosePage():
             words = [f"stored page {op.index}"]
         case _:
@@ -221,6 +224,7 @@ _MEANING = {
     ops.Attach: "the file backend",
     ops.Detach: "storage",
     ops.Land: "the oldest copy",
+    ops.Transfer: "what the servers have sent each other arrives",
     ops.Poll: "acks and storage queues",
     ops.Settle: "all transfers",
     ops.Wait: "past the prefetch deadline",

@@ -76,7 +76,7 @@ class Work(Struct, kw_only=True):
         computes = admits and outcome.computed_tokens > 0
         own = Coverage(1, ran_whole(case, outcome), length_of(case), outcome.operations, admits, computes)
         # The report names a feature that an older SGLang lacks, so such a case counts only against the whole.
-        groups = [ALL] if outcome.skipped else [ALL, *_groups(case.config)]
+        groups = [ALL] if outcome.skipped else [ALL, *_groups(case.config), *sorted(case.deployments)]
         # A server that refuses nearly every launch has not been checked.
         groups += [f"the {case.driver} driver"] * (not outcome.skipped or outcome.skipped.startswith(REFUSED_LAUNCH))
         self.add(Work(coverage=dict.fromkeys(groups, own)))
