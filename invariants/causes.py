@@ -62,9 +62,9 @@ def of_a_wrong_state(step: Step, content: Content, key: Prefix | None = None) ->
         if is_its_key or (isinstance(content, int) and content in step.history.saved_states[name]):
             yield "a state of a request whose drafts passed two boundaries in steps that overlap"
     if isinstance(content, int) and content in step.history.off_grid_states:
-        text, last = step.history.writers[content]
+        text, position = step.history.writers[content]
         page = step.serving.tree.page
-        if key in (None, text.cut((last + 1) // page * page)):
+        if key in (None, text.cut((position + 1) // page * page)):
             yield f"state saved after {step.history.off_grid_states[content]} inside a page"
 
 

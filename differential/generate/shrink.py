@@ -32,9 +32,8 @@ def shrink(case: Case, probe: Probe, attempts: int = MAX_ATTEMPTS) -> Case:
         while position < len(options) and spent < attempts:
             option = options[position]
             step = None if option in tried else probe(option)
-            spent += (
-                0 if option in tried else weight_of(option) * (SERVED_WEIGHT * option.processes if option.launch else 1)
-            )
+            servers = SERVED_WEIGHT * option.processes if option.launch else 1
+            spent += 0 if option in tried else weight_of(option) * servers
             tried.add(option)
             if step is None:
                 position += 1
@@ -112,9 +111,7 @@ def _simpler_launches(case: Case) -> Iterator[Case]:
         )
     ]
     if case.launch and case.launch.decode:
-        flags = {
-            name: it for name, it in given["flags"].items() if not name.startswith(("disaggregation", "optimistic"))
-        }
+        flags = {name: it for name, it in given["flags"].items() if not name.startswith(_OF_A_PAIR)}
         options.insert(0, {part: own for part, own in given.items() if part != "decode"} | {"flags": flags})
     for part, own in given.items():
         smaller = ((name, it // 2) for name, it in own.items() if type(it) is int and name != "max_total_tokens")

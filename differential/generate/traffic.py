@@ -237,17 +237,25 @@ class Traffic:
     def outrank(self) -> None:
         """An urgent request meets a server that is full of others."""
         low, high = (3, 0) if self.launch.flags.schedule_low_priority_values_first else (0, 3)
-        # Ranks must also agree on the order of several equals that give way together.
-        least = self.window_pool // 6 if self.launch.processes > 1 else 1
+        if self.launch.processes > 1 and self.rng.random() < 0.7:
+            return self._outrank_several(low, high)
         for _ in range(min(self.launch.flags.max_running_requests, 4)):
-            draft = self._fresh(self.rng.randint(least, self.window_pool // 5), 8)
-            self._send(replace(draft, priority=self.rng.choice([low, low, 1, 2] if least == 1 else [low])))
+            draft = self._fresh(self.rng.randint(1, self.window_pool // 5), 8)
+            self._send(replace(draft, priority=self.rng.choice([low, low, 1, 2])))
         self.script.append(ops.Iterate(self.rng.randint(1, 4)))
-        pool = self.window_pool
-        length = self.rng.randint(
-            *((pool * 2 // 3, pool * 5 // 6) if self.launch.processes > 1 else (1, pool * 2 // 3))
-        )
-        self._send(replace(self._fresh(length, 2), priority=high))
+        self._send(replace(self._fresh(self.rng.randint(1, self.window_pool * 2 // 3), 2), priority=high))
+        self.iterate()
+
+    def _outrank_several(self, low: int, high: int) -> None:
+        """Preemption counts only on what is set aside for answers. Ranks must agree on the order of the victims."""
+        count = self.launch.flags.max_running_requests
+        answer = min(self.page + 8, self.pool // count - self.page - 2)
+        self.settle()
+        for _ in range(count):
+            self._send(replace(self._fresh(1, max(answer, 4)), priority=low, ignore_eos=True))
+        self.script.append(ops.Iterate(2))
+        urgent = self._fresh(1, max(self.pool - count * max(self.page, 2) - self.page - 3, 1))
+        self._send(replace(urgent, priority=high, stop_after=2, ignore_eos=False))
         self.iterate()
 
     def pause(self) -> None:

@@ -6,9 +6,11 @@ import gc
 import os
 import runpy
 import shutil
+import socket
 import sys
 import traceback
 from collections import deque
+from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import TYPE_CHECKING
 
@@ -41,6 +43,12 @@ def main(descriptor: int) -> None:
             _serve(client, setup)
         else:
             client.poll(None)  # the client may still read the log
+    except Exception:
+        traceback.print_exc()
+        with suppress(OSError, EOFError):
+            socket.socket(fileno=os.dup(descriptor)).shutdown(socket.SHUT_WR)
+            while client.recv_bytes():  # likewise
+                pass
     finally:
         shutil.rmtree(os.environ["TMPDIR"], ignore_errors=True)  # the client cannot, if it was killed
         os.killpg(0, 9)  # this process leads a group of its own, so no worker outlives the client

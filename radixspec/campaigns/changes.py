@@ -18,12 +18,6 @@ from radixspec.differential.runner.sources import Source
 
 MOST_FILES_WATCHED = 150  # past that, as between releases, only those of the cache and the scheduler
 NEAR_LINES = 3
-tracing.CACHE_CODE = (
-    "srt/mem_cache/",
-    "srt/managers/cache_controller.py",
-    *tracing.SCHEDULER_FILES,
-    *tracing.DEPLOYMENT_FILES,
-)
 _NOT_CODE = (".md", ".pyc", ".so")  # the report names the Rust binary by itself
 _CPP = (".cuh", ".cu", ".h")
 _CPP_FUNCTION = re.compile(r"\b(?:void|auto|bool|uint\w+)\s+(\w+)\(")
@@ -64,7 +58,7 @@ def change_between(old_package: Path, package: Path, *, only_if_small: bool = Fa
         return change
     gone = {it.name: it for it in files_under(old_package) if not (package / it.relative_to(old_package)).exists()}
     for file in files_changed:
-        if file.endswith(".py") and (len(files_changed) <= MOST_FILES_WATCHED or file.startswith(_CACHE_CODE)):
+        if file.endswith(".py") and (len(files_changed) <= MOST_FILES_WATCHED or file.startswith(tracing.CACHE_CODE)):
             old = old_package / file if (old_package / file).is_file() else gone.get(Path(file).name)  # it has moved
             _add(change, file, package / file, old.read_bytes() if old else b"")
         else:

@@ -111,7 +111,7 @@ class Network:
         return self._awaitable(posted, lambda: start().wait())
 
     def _awaitable(self, posted: Posted, finish: Callable[[], object]) -> Result:
-        steps = [finish, lambda: self.wait_for(posted)]
+        steps: list[Callable[[], object]] = [finish, lambda: self.wait_for(posted)]
 
         def wait(*_: Params) -> bool:
             while steps:

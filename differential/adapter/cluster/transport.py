@@ -122,7 +122,11 @@ class Link:
         if slot is not None:
             kinds += zip(own.state_data_ptrs, own.state_data_lens, own.state_item_lens, states or (), strict=False)
             kinds.append((own.aux_data_ptrs, own.aux_data_lens, own.aux_item_lens, slot))
-        return [Region(*it, _numbers(indices)) for *buffers, indices in kinds for it in zip(*buffers, strict=True)]
+        return [
+            Region(address, size, item, _numbers(indices))
+            for *buffers, indices in kinds
+            for address, size, item in zip(*buffers, strict=True)
+        ]
 
     def register(self, arguments: Params) -> None:
         self.arguments, self.paged = arguments, len(arguments.kv_data_ptrs)

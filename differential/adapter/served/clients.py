@@ -127,7 +127,8 @@ class Clients:
                 ending, why = (reason["type"], reason.get("message") or "") if reason else (None, "")
                 counts = {tier: count for tier, count in (tiers or {}).items() if isinstance(count, int)} or None
                 # A decode server reports what the prefill server had cached too.
-                self._take(traffic.Sent(name, tuple(tokens), ending, why, *(cached, counts) * (self.role != "decode")))
+                own, by_tier = (None, None) if self.role == "decode" else (cached, counts)
+                self._take(traffic.Sent(name, tuple(tokens), ending, why, own, by_tier))
         elif isinstance(message, io_struct.FlushCacheReqOutput):
             self.announce_all()
             self.log.note(traffic.Flushed(message.success))

@@ -48,6 +48,7 @@ def _stand_ins(launch: Launch, device: str, folder: Path) -> Iterator[AbstractCo
     if launch.flags.pp_size:
         variables["SGLANG_PP_LAYER_PARTITION"] = ",".join(map(str, architecture.partition_of(launch)))
     yield torch.inference_mode()
+    yield torch.compiler.set_stance("force_eager")  # a compilation would look like a hang
     yield patch.dict(os.environ, variables)
     yield patch.object(tempfile, "tempdir", str(folder))  # PortArgs leaves files behind
     yield patch.dict(ModelRegistry.models, dict.fromkeys(architecture.NAMES, architecture.StandIn))
