@@ -161,6 +161,10 @@ _IN_DEPLOYMENTS: dict[str, Callable[[Step, Scheduling], object]] = {
     "request ends among its drafts": lambda step, its: its.drafts and any(it.stop for it in step.of(around.Checkpoint)),
     "state saved among drafts": lambda step, its: its.drafts and any(it.tracked for it in _verifies(step)),
 }
+OF_DEPLOYMENTS = (
+    *_IN_DEPLOYMENTS,
+    *(name for it in (traffic.Received, traffic.TransferFailed) for name in _IN_EVENTS[it]),
+)
 _OF_EVENTS = (name for group in _IN_EVENTS.values() for name in group)
 SITUATIONS = (*_OF_EVENTS, *_SPLITS, *_IN_STEPS, *_IN_DEPLOYMENTS, WINDOW_GAP)
 

@@ -185,6 +185,9 @@ class Launch(Record, frozen=True):
             "enable_unified_memory with a window is run without a host tier": flags.enable_unified_memory
             and model.window
             and flags.enable_hierarchical_cache,
+            # SGLang takes the launch, and says so at the first write.
+            "side_states are stored only by the file backend": model.side_states
+            and flags.hicache_storage_backend not in (None, "file"),
             "a backend of your own is run on one rank": flags.hicache_storage_backend == OWN_BACKEND
             and self.processes > 1,
         }

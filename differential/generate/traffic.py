@@ -174,7 +174,7 @@ class Traffic:
         )
         answer = min(self.rng.randint(5, 9) + 2 * self.page, self.pool // (count + 1))
         prompts = self.pool - int(answer * (1 + min(reckoned, 1) * (count - 1))) - self.page * (count + 1) - 1
-        for _ in range(count):
+        for _ in range(count if prompts > 0 else 0):
             self._send(replace(self._fresh(prompts // count - self.rng.randint(0, 1), answer), ignore_eos=False))
             self.script.append(ops.Iterate(1 + prompts // count // (self.chunk or self.pool)))
         self.script.append(ops.Iterate(self.rng.randint(1, answer)))

@@ -6,7 +6,7 @@ from itertools import chain
 from radixspec.invariants import causes
 from radixspec.invariants.activities import Content, Forward
 from radixspec.invariants.history import Step
-from radixspec.invariants.observation import Pool, PoolView, describe
+from radixspec.invariants.observation import CHECKPOINTS, Pool, PoolView, describe
 from radixspec.invariants.stamps import BLANK, POISON, stamps_of
 from radixspec.invariants.violation import LABELS, Violation, contract, pool_label
 from radixspec.models.state import DEVICE, FULL, MAMBA, SWA, Prefix
@@ -59,7 +59,7 @@ def _compare(
             facts = [*causes.of_a_wrong_draft(step, stamp, wrong)]
         yield contract(
             CHECK,
-            f"{pool_label(pool)} {'read' if reader else 'held'}",
+            f"{pool_label((DEVICE, MAMBA) if pool == CHECKPOINTS else pool)} {'read' if reader else 'held'}",
             f"{verb} the wrong {pool_label(pool)} bytes",
             f"{place} of {describe(prefix)} ({where}) holds {_whose(step, lanes[lane])}",
             facts=facts,

@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import dropwhile
 
 from radixspec.invariants import causes
+from radixspec.invariants.activities import Checkpoint
 from radixspec.invariants.history import Step
 from radixspec.invariants.observation import describe
 from radixspec.invariants.positions import cached_positions, leads_to, usable_length
 from radixspec.invariants.violation import Violation, contract
 from radixspec.models import events as on
 from radixspec.models.events import Match
-from radixspec.models.state import DEVICE, HOST
+from radixspec.models.state import DEVICE, HOST, Prefix
 
 CHECK = "hits-kept"
 # After one of these, the snapshot taken before the step no longer shows what is cached.
@@ -66,8 +68,24 @@ def _finished_requests_stay_matchable(step: Step) -> Iterator[Violation]:
         key = max((published.key for published in made), key=lambda prefix: len(prefix.units))
         if settings.state_grid and len(key.units) == request.shared:
             continue  # it only touches what it published before, whose state it may have given up
+        if step.serving.role == "decode" and any(
+            _takes_from(victim, key) for victim in _victims_after(step, checkpoint)
+        ):
+            continue
         usable = usable_length(cached_positions(step.after, key, (DEVICE, HOST)), settings, len(key.units))
         if usable < len(key.units):
             summary = f"a follow-up to request {name} would hit {usable} of its {len(key.units)} tokens"
             facts = causes.of_an_unsent_window(step, key, max(len(key.units) - (settings.window or 1), 0))
             yield contract(CHECK, "finished request", summary, facts=facts)
+
+
+def _victims_after(step: Step, checkpoint: Checkpoint) -> Iterator[on.NextVictim]:
+    """A decode server ends some requests before it makes room for the others."""
+    later = dropwhile(lambda call: call is not checkpoint, step.calls)
+    own = set(map(id, checkpoint.within(on.NextVictim)))
+    return (call for call in later if isinstance(call, on.NextVictim) and id(call) not in own)
+
+
+def _takes_from(victim: on.NextVictim, key: Prefix) -> bool:
+    """An inner victim has no name."""
+    return leads_to(victim.result.leaf, key) if victim.result.leaf else bool(victim.result.freed)

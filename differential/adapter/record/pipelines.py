@@ -47,7 +47,8 @@ class Pipelines:
             if transfer.name in COMPONENTS_BY_POOL and transfer.host_indices is not None:
                 slots[COMPONENTS_BY_POOL[transfer.name]] = len(transfer.host_indices)
         end = start + len(operation.hash_value) * self.page
-        staged = self.log.note(on.StagePrefetch(operation.handle.rid, self.found[operation.id], start, end, slots))
+        found = self.found.get(operation.id, (start, end))  # a later stage follows a ticket, and asks nothing itself
+        staged = self.log.note(on.StagePrefetch(operation.handle.rid, found, start, end, slots))
         if self.pipeline:
             pins = {handle: pin.tokens for handle, pin in self.pipeline.anchor_locks.items()}
             staged.pinned, staged.all_pinned = pins.get(operation.handle, 0), sum(pins.values())
