@@ -152,6 +152,13 @@ def of_a_race(step: Step, race: Race) -> Iterator[str]:
     own = (slot for name in saving if name in step.before.requests for slot in step.before.requests[name].states)
     if step.serving.tree.host_only_states and race.component == MAMBA and race.slot in own:
         yield "a checkpoint copies its state straight to the host"
+    its = step.serving.scheduling
+    if its and its.async_depth and its.stage == its.stages - 1 and not step.serving.tracks_states:
+        prefilling = (
+            it.request for it in step.of(Checkpoint) if not it.finished and it.request in step.before.requests
+        )
+        if any(race.slot in step.before.requests[name].states for name in prefilling):
+            yield "the last stage of an asynchronous pipeline copies the live state of a request that goes on"
     if step.serving.role == "decode" and race.component == MAMBA and race.first.writes and race.second.writes:
         holders = (*step.before.requests.values(), *step.after.requests.values())
         if any(race.slot in view.states[:1] for view in holders):

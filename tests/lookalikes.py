@@ -1,5 +1,6 @@
 """By known finding: a different fault with the same symptom."""
 
+from deployed_faults import DEPLOYED_FAULTS
 from faults import (
     ADMISSION,
     BASE,
@@ -9,6 +10,7 @@ from faults import (
     DOUBLE_FREE_AT_THE_FLOOR,
     FULL,
     MAMBA,
+    PIPELINE,
     SCHEDULER,
     SERVED_FAULTS,
     SWA,
@@ -25,6 +27,12 @@ NO_HIT_IS_ADMITTED = [Edit(ADMISSION, "add_one_req", "", "if req.prefix_len:\n  
 NO_LONG_PROMPT_IS_ADMITTED = [
     Edit(ADMISSION, "add_one_req", "", "if len(req.origin_input_ids) > 9:\n    return AddReqResult.NO_TOKEN")
 ]
+NO_ROOM_TO_DECODE = [Edit(BATCH, "check_decode_mem", "", "return False")]
+KEY_IS_ONE_SHORT = [Edit("managers/req.py", "owned_kv_len", "", "return self.kv.kv_committed_len - 1")]
+WINDOW_GOES_EARLY = [Edit(BATCH, "_evict_swa", "", "pre_len += 4")]
+NOTHING_IS_RESTORED = [Edit("managers/req.py", "load_kv_cache", "", "self.kv.retraction_backup = None\nreturn")]
+_ONE_MORE = "self.sampling_params.max_new_tokens += not hasattr(self, 'granted')\nself.granted = True"
+_BY_RANK = "req.priority = req.priority or int(req.rid[-1]) * get_parallel().tp_rank"
 LOOKALIKES = {
     "state-cost-tie": [Edit(MAMBA, "_cost_priority", "", "return -float(node.last_access_time)")],
     "short-key-window-hits": [Edit(RUST_ADAPTER, "_match_result_from_binding", "window is None", "window is not None")],
@@ -62,10 +70,8 @@ LOOKALIKES = {
         Edit("mem_cache/memory_pool.py", "get_mamba_ping_pong_other_idx", "", "return 0")
     ],
     "mixed-batch-puts-the-track-slots-out-of-turn": SERVED_FAULTS["mixed_batch_loses_its_tracking"].edits,
-    "stripped-thinking-keeps-a-later-state": [
-        Edit("managers/req.py", "owned_kv_len", "", "return self.kv.kv_committed_len - 1")
-    ],
-    "torch-native-reads-windows-at-full-slots": [Edit(BATCH, "_evict_swa", "", "pre_len += 4")],
+    "stripped-thinking-keeps-a-later-state": KEY_IS_ONE_SHORT,
+    "torch-native-reads-windows-at-full-slots": WINDOW_GOES_EARLY,
     "host-only-checkpoint-races-its-forward": [
         Edit("managers/cache_controller.py", "start_writing", "self.write_fence_stream is not None", "False"),
         Edit(SCHEDULER, "stash_chunked_request", "checkpoint_kv_cache(req, self.tree_cache)", _AND_BACK_UP),
@@ -86,9 +92,42 @@ LOOKALIKES = {
     "ignore-eos-request-is-never-admitted": [
         Edit(ADMISSION, "add_one_req", "", "if req.sampling_params.ignore_eos:\n    return AddReqResult.NO_TOKEN")
     ],
-    "last-decode-is-dropped-beside-a-chunk": [Edit(BATCH, "check_decode_mem", "", "return False")],
+    "last-decode-is-dropped-beside-a-chunk": NO_ROOM_TO_DECODE,
     "prompt-near-the-pool-is-never-admitted": NO_LONG_PROMPT_IS_ADMITTED,
     "prompt-beyond-the-swa-pool-is-never-admitted": NO_LONG_PROMPT_IS_ADMITTED,
     "swa-device-hit-is-never-admitted": NO_HIT_IS_ADMITTED,
     "swa-host-hit-is-never-admitted": NO_HIT_IS_ADMITTED,
+    "aborted-request-gets-drafts-past-its-end": [Edit("managers/req.py", "update_finish_state", "", _ONE_MORE)],
+    "drafts-pass-two-boundaries": [Edit("mem_cache/memory_pool.py", "get_mamba_ping_pong_other_idx", "", "return 0")],
+    "long-prompt-outgrows-the-eager-buffers": [
+        Edit("model_executor/cuda_graph_buffer_registry.py", "fill_from", "", "raise RuntimeError")
+    ],
+    "mixed-batch-with-drafts-keeps-a-later-state": KEY_IS_ONE_SHORT,
+    "last-of-a-micro-batch-is-dropped": NO_ROOM_TO_DECODE,
+    "only-request-has-no-room-for-its-drafts": NO_ROOM_TO_DECODE,
+    "optimistic-prefill-asserts-on-a-state": [
+        Edit(CACHE, "checkpoint", "", "type(self).advance_unpublished_req(self, req)")
+    ],
+    "decode-retraction-keeps-a-later-state": NOTHING_IS_RESTORED,
+    "decode-retraction-loses-the-drafts-kv": NOTHING_IS_RESTORED,
+    "bigram-key-lacks-its-window-on-decode": [Edit(BATCH, "_evict_swa", "", "pre_len += 1")],
+    "decode-caches-a-window-that-was-never-sent": WINDOW_GOES_EARLY,
+    "decode-drops-a-request-for-lack-of-swa": NO_ROOM_TO_DECODE,
+    "decode-never-admits-a-prompt-near-its-swa-pool": NO_LONG_PROMPT_IS_ADMITTED,
+    "decode-drops-a-request-whose-prefetch-falls-short": NO_ROOM_TO_DECODE,
+    "decode-loads-a-state-over-the-one-it-is-sent": DEPLOYED_FAULTS["disaggregation"][
+        "prefix_is_sent_while_it_loads"
+    ].edits,
+    "preempted-requests-return-in-set-order": [Edit(SCHEDULER, "_add_request_to_queue", "", _BY_RANK)],
+    "last-stage-copies-a-state-before-its-forward": [
+        Edit(
+            "managers/scheduler_pp_mixin.py",
+            "_pp_send_dict_to_next_stage",
+            "self.device_module.current_stream().wait_event(ready_event)",
+            "pass",
+        )
+    ],
+    "short-query-forgets-the-stored-drafts": [
+        Edit(PIPELINE, "_write_intents", "self._pool_covered(name, pool_keys[name])", "False")
+    ],
 }

@@ -79,11 +79,13 @@ class Attention:
         else:
             pool.get_key_buffer(layer)
 
-    def touch(self, component: str, slots: list[int], writes: bool, lanes: Sequence[int] = ()) -> None:
+    def touch(
+        self, component: str, slots: list[int], writes: bool, lanes: Sequence[int] = (), actor: str = "a forward"
+    ) -> None:
         if self.can_race and not (self.stack.config.ring or self.stack.config.unified):
             addresses = self.lanes[component].addresses
             own, slots = [addresses[lane] for lane in lanes] or addresses, list(self._own_rows(component, slots, slots))
-            accesses.launch("a forward", (accesses.Touch(address, DEVICE, slots, writes) for address in own))
+            accesses.launch(actor, (accesses.Touch(address, DEVICE, slots, writes) for address in own))
 
     def _own_rows(self, component: str, slots: list[int], stamps: list[int]) -> dict[int, int]:
         """A ring writes a row with the last of its tokens. A context-parallel rank has only its share of them."""
@@ -93,7 +95,7 @@ class Attention:
     def _on_states(self, call: Callable[..., None], *args: Tensor) -> None:
         """A copy or a clear, whose last argument is what it writes."""
         for indices in args:
-            self.touch(MAMBA, indices.tolist(), indices is args[-1])
+            self.touch(MAMBA, indices.tolist(), indices is args[-1], actor="a copy of a state")
         call(*args)
 
     def write_states(self, stamps: dict[int, int]) -> None:

@@ -95,6 +95,11 @@ class Staging:
             summary = f"a prefetch pins {staged.pinned} of its {anchor} tokens; {staged.all_pinned} are pinned"
             yield policy(CHECK, "pin", f"{summary}, and the cap is {cap}")
 
+    def _forgotten_drafts(self, step: Step) -> Iterator[str]:
+        its, is_hybrid = step.serving.scheduling, len(step.serving.tree.components) > 1
+        if its and its.drafts and is_hybrid and any(self.stored_full.values()):
+            yield "with drafts, a query has met stored Full KV that needs a state or a window"
+
     def _is_wanted(self, step: Step, hashes: list[str]) -> Iterator[Violation]:
         stored, page = step.after.stored, step.serving.tree.page
         first = (it for name, it in stored.items() if name.startswith(hashes[0]) and it.component == FULL)
@@ -103,7 +108,8 @@ class Staging:
         step.history.tally.count("staging: a write is needed", is_judged)
         if is_judged:
             if self.written.issuperset(hashes):
-                yield policy(CHECK, "needless write", f"{len(hashes)} Full pages are stored a second time")
+                summary = f"{len(hashes)} Full pages are stored a second time"
+                yield policy(CHECK, "needless write", summary, facts=self._forgotten_drafts(step))
             elif key and full_reach(stored_positions(stored.values(), key, page), len(key.units)) < len(key.units):
                 yield policy(CHECK, "write below a gap", f"{describe(key)} is stored without a page before its last")
         self.written.update(hashes)

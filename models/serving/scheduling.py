@@ -59,6 +59,7 @@ class Scheduling:
     share_of_the_pool: int | None = None  # in tokens, where they share each sequence's KV
     stages: int = 1
     stage: int = 0
+    async_depth: int = 0  # further micro-batches that a pipeline has under way
     role: str | None = None  # prefill or decode
     drafts: int = 0  # that each decode step verifies
 

@@ -127,6 +127,7 @@ def _scheduling_of(launch: Launch, resolved: Arguments, server: Server, rank: in
         share_of_the_pool=flags.max_total_tokens if (flags.dcp_size or 1) > 1 else None,
         stages=flags.pp_size or 1,
         stage=rank // (flags.tp_size or 1),
+        async_depth=flags.pp_async_batch_depth or 0,
         role=flags.disaggregation_mode,
         drafts=flags.speculative_num_steps or 0,
     )
