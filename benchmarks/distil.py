@@ -4,6 +4,7 @@ usage: python benchmarks/distil.py directed|served|deployed FRESH SECONDS [OUT_F
 The candidates are the present ones, FRESH new ones, and the corpora of fuzz runs. The chosen cost SECONDS of CPU here.
 """
 
+import json
 import sys
 from itertools import product
 from pathlib import Path
@@ -11,7 +12,7 @@ from pathlib import Path
 import msgspec
 
 from radixspec.commands.fuzz import STATE_FILES, State
-from radixspec.differential.formats.case import DEPLOYED, Case, case_digest, save_case
+from radixspec.differential.formats.case import DEPLOYED, Case, case_digest, case_text, save_case
 from radixspec.differential.formats.config import TIERS
 from radixspec.differential.formats.known import load_known
 from radixspec.differential.generate.gate import DISTILLED, generated, generated_cases
@@ -80,7 +81,10 @@ def main():
         chosen.append(best)
         covered |= gains[best]
         left -= outcomes[best].seconds
-    DISTILLED.write_bytes(msgspec.json.Encoder().encode_lines([it for it in earlier if it.lane != lane] + chosen))
+    kept = [json.loads(case_text(it)) for it in [*(it for it in earlier if it.lane != lane), *chosen]]
+    DISTILLED.write_bytes(msgspec.json.Encoder().encode_lines(kept))
+    for case in chosen:
+        print(f"{outcomes[case].seconds:.1f} s", *sorted((case.launch and features_of(case.launch)) or ()), sep=", ")
     print(f"{len(chosen)} cases; the candidates reach {len(set().union(*gains.values()) - covered)} things more")
 
 

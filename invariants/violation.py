@@ -1,7 +1,7 @@
 """What a check reports."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 Kind = Literal["contract", "parity", "spec", "change"]  # a change is what `diff` finds
@@ -26,8 +26,8 @@ def contract(check: str, field: str, summary: str, *details: str, facts: Iterabl
     return Violation(check, field, summary, details, "contract", frozenset(facts))
 
 
-def policy(check: str, field: str, summary: str, *details: str) -> Violation:
-    return Violation(check, field, summary, details, "spec")
+def policy(check: str, field: str, summary: str, *details: str, facts: Iterable[str] = ()) -> Violation:
+    return replace(contract(check, field, summary, *details, facts=facts), kind="spec")
 
 
 LABELS = {"full": "Full", "swa": "SWA", "short_swa": "short SWA", "mamba": "Mamba"}
