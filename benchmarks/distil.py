@@ -16,6 +16,7 @@ from radixspec.differential.formats.case import DEPLOYED, Case, case_digest, cas
 from radixspec.differential.formats.config import TIERS
 from radixspec.differential.formats.known import load_known
 from radixspec.differential.generate.gate import DISTILLED, generated, generated_cases
+from radixspec.differential.generate.tours import tours
 from radixspec.differential.runner.messages import Run, Setup
 from radixspec.differential.runner.target import started
 from radixspec.differential.runner.tracing import CACHE_FILES, DEPLOYMENT_FILES, SCHEDULER_FILES
@@ -65,6 +66,7 @@ def main():
     found += earlier + [generated(number, 1, TIERS, lane) for number in range(int(fresh))]
     candidates, driver = [case for case in found if case.lane == lane], "directed" if lane == "directed" else "served"
     usual = generated_cases(0, TIERS, (driver,)) + [it for it in earlier if lane == DEPLOYED and it.lane == driver]
+    usual += tours() if lane == DEPLOYED else []
     traced = (*CACHE_FILES, *SCHEDULER_FILES, *DEPLOYMENT_FILES)
     with started(Setup(None, ("python",), "cpu", TIERS, 2, load_known(), traced=traced)) as it:
         outcomes = dict(

@@ -7,6 +7,7 @@ For a shorter `repeatable`, RUNS sets the number of runs, and EVERY=N takes ever
 import argparse
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -128,26 +129,23 @@ def shrinking(seed):
 def first_seen(_):
     """Which of the gate's cases shows each planted fault first. The tests try that one first."""
     sys.path.insert(0, str(HERE.parent / "tests"))
-    from faults import FAULTS, SERVED_FAULTS
+    from planted import ALL, FIRST_SEEN, gate_cases_for
     from scratch import switched_sglang
 
-    path, faults = HERE.parent / "tests" / "first_seen.json", FAULTS | SERVED_FAULTS
+    faults = {name: it for name, it in ALL.items() if re.search(os.environ.get("ONLY", ""), name)}
     copy, switch = switched_sglang(Path.cwd(), {name: fault.edits for name, fault in faults.items()})
-    seen = json.loads(path.read_text())
+    seen = json.loads(FIRST_SEEN.read_text())
     with started(Setup(str(copy), ("python",), "cpu", TIERS, 2, load_known())) as target:
-        for name, fault in faults.items():
+        for name in faults:
             switch.write_text(name)
-            cases = gate_cases(0, TIERS, ("served" if name in SERVED_FAULTS else "directed",))
-            cases = [case for case in cases if case.config.tier in fault.tiers.split(",")]
-            cases = [case for case in cases if case.config.ranks > 1 or fault.checks != "rank-agreement"]
-            cases = [case for case in cases if case_digest(case) == seen.get(name)] + cases
+            cases, failing = gate_cases_for(name), []
             for pair in (cases[at : at + 2] for at in range(0, len(cases), 2)):
                 outcomes = list(target.outcomes(Run(case, spacing=spacing_for(case)) for case in pair))
                 if failing := [(case, it.worst()) for case, it in zip(pair, outcomes, strict=True) if it.new]:
                     seen[name] = case_digest(failing[0][0])
                     break
             print(f"{name}: {failing[0][1].signature if failing else 'NOT FOUND'}", flush=True)
-            path.write_text(json.dumps({name: seen[name] for name in faults if name in seen}, indent=0) + "\n")
+            FIRST_SEEN.write_text(json.dumps({name: seen[name] for name in ALL if name in seen}, indent=0) + "\n")
 
 
 def blame(_):

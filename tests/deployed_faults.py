@@ -3,6 +3,7 @@
 from faults import BATCH, CACHE, RESULTS, SCHEDULER, fault
 
 CONTROLLER = "managers/cache_controller.py"
+HYBRID_CONTROLLER = "mem_cache/hybrid_cache/hybrid_cache_controller.py"
 ASSEMBLER = "mem_cache/hybrid_cache/hybrid_pool_assembler.py"
 PREFILL = "disaggregation/prefill.py"
 FAST_FILE = "mem_cache/storage/fast_file/fast_file_store.py"
@@ -16,10 +17,10 @@ DEPLOYED_FAULTS = {
             CACHE, "_all_reduce", "self.pp_rank == 0", "self.pp_size > 1 and self.pp_rank == 0"),
         "an_idle_rank_skips_a_collective": fault(
             "storage", APART,
-            CONTROLLER, "_sync_prefetch_hit_query", "", "if not storage_hit_count:\n    return 0"),
+            HYBRID_CONTROLLER, "_sync_prefetch_hit_query", "", "if not storage_hit_count:\n    return 0"),
         "ranks_store_under_one_name": fault(
             "storage", "content storage",
-            CONTROLLER, "_generate_storage_config", " tp_rank=tp_rank", " tp_rank=0"),
+            CONTROLLER, "_generate_storage_config", " tp_rank=tp_rank", " tp_rank=tp_rank * (dcp_size > 1)"),
     },
     "stages": {
         "stages_do_not_agree_on_a_storage_hit": fault(
@@ -39,10 +40,10 @@ DEPLOYED_FAULTS = {
             "host,storage", "race content",
             SCHEDULER, "run_batch", "allow_send=not load_pending", "allow_send=True"),
         "failed_transfer_keeps_its_slots": fault(
-            ANY_TIER, "slot-ownership locks nothing-left no-exception",
+            ANY_TIER, "slot-ownership lock-holders nothing-left",
             PREFILL, "_release_failed_transfer_req", "", "return"),
         "prefill_skips_a_page_too_many": fault(
-            ANY_TIER, "content no-exception",
+            ANY_TIER, "content progress",
             PREFILL, "init_sender", "req.start_send_idx = decode_prefix_len",
             "req.start_send_idx = decode_prefix_len + self.token_to_kv_pool.page_size * bool(decode_prefix_len)"),
     },
@@ -51,7 +52,7 @@ DEPLOYED_FAULTS = {
             ANY_TIER, "content",
             RESULTS, "_mamba_can_cache_finished_req", "", "return True"),
         "boundary_among_drafts_is_missed": fault(
-            ANY_TIER, "content lifecycle hits-kept",
+            ANY_TIER, "content checkpoint",
             RESULTS, "_mamba_check_track_boundary", "cur - num_committed", "cur - 1"),
         "drafts_kv_is_not_backed_up": fault(
             "host,storage", "content",
@@ -59,7 +60,7 @@ DEPLOYED_FAULTS = {
     },
     "context": {
         "state_is_saved_on_the_schedulers_page": fault(
-            ANY_TIER, "content lifecycle no-exception",
+            ANY_TIER, "content checkpoint",
             BATCH, "_mamba_radix_cache_v2_req_prepare_for_extend", "get_parallel().dcp_enabled", "False"),
         "a_later_rank_loads_its_share_a_page_off": fault(
             "host,storage", "content no-exception",

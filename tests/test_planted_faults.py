@@ -1,30 +1,22 @@
 """The gate finds each kind of fault by generating cases, shrinks it, and tells it."""
 
-import json
-from functools import cache
-from pathlib import Path
-
 import msgspec
 import pytest
-from faults import CORE, DOUBLE_FREE_AT_THE_FLOOR, FAULTS, SERVED_FAULTS
+from faults import CORE, DOUBLE_FREE_AT_THE_FLOOR
+from planted import ALL, NEEDS, gate_cases_for
 from scratch import Edit, new_findings, radixspec, report_of, scratch_sglang, switched_sglang
 
 from radixspec.campaigns.campaign import Campaign
-from radixspec.differential.formats.case import case_digest, make_case, spacing_for
+from radixspec.differential.formats.case import make_case, spacing_for
 from radixspec.differential.formats.config import TIERS, Config
 from radixspec.differential.formats.known import load_known
 from radixspec.differential.formats.operations import Admit, Decode, Finish, Key, Lock, Prompt, Settle, Unlock
-from radixspec.differential.generate.gate import gate_cases
 from radixspec.differential.runner.messages import Run, Setup
 from radixspec.differential.runner.target import started
 from radixspec.options import Options
 from radixspec.reports.report import Report
 
 RUST_ADAPTER = "mem_cache/rust_tree_core/adapter.py"
-digest = cache(case_digest)
-ALL = FAULTS | SERVED_FAULTS
-# Only to save time: the gate's case that is tried first. `benchmarks/measure.py first_seen` writes it.
-FIRST_SEEN_IN = json.loads(Path(__file__).with_name("first_seen.json").read_text())
 
 
 def gate(folder, *edits, options=("--cores", "python"), tiers="device"):
@@ -40,14 +32,6 @@ def switched(tmp_path_factory):
         yield target, switch
 
 
-def gate_cases_for(name):
-    """The cases of `check`, less the tiers in which the fault cannot show."""
-    fault, drivers = ALL[name], ("served",) if name in SERVED_FAULTS else ("directed",)
-    cases = [case for case in gate_cases(0, TIERS, drivers) if case.config.tier in fault.tiers.split(",")]
-    cases.sort(key=lambda case: digest(case) != FIRST_SEEN_IN.get(name))
-    return [case for case in cases if case.config.ranks > 1 or fault.checks != "rank-agreement"]
-
-
 @pytest.mark.parametrize("name", ALL)
 def test_fault_is_found(name, switched):
     target, switch = switched
@@ -57,7 +41,7 @@ def test_fault_is_found(name, switched):
     assert failure.violation.check in ALL[name].checks.split(), failure.violation.summary
 
 
-@pytest.mark.parametrize("name", list(ALL)[::11])
+@pytest.mark.parametrize("name", [*[it for it in ALL if it not in NEEDS][::11], "an_idle_rank_skips_a_collective"])
 def test_finding_is_shrunk_and_saved(name, switched, tmp_path):
     (target, switch), report = switched, Report()
     switch.write_text(name)

@@ -15,6 +15,7 @@ from radixspec.differential.formats.config import DRIVERS, TIERS
 from .deployments import DEPLOYMENTS
 from .generator import generate
 from .shapes import deeper_than_a_stack
+from .tours import tours
 from .traffic import generate_served
 
 GENERATED = 640
@@ -48,7 +49,7 @@ def generated_cases(seed: int, tiers: Names, drivers: Names = DRIVERS) -> list[C
 
 def distilled_cases(tiers: Names, drivers: Names = DRIVERS) -> list[Case]:
     cases = msgspec.json.Decoder(Case).decode_lines(DISTILLED.read_bytes())
-    return [case for case in (*cases, deeper_than_a_stack()) if in_scope(case, tiers, drivers)]
+    return [case for case in (*cases, deeper_than_a_stack(), *tours()) if in_scope(case, tiers, drivers)]
 
 
 @cache

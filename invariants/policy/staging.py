@@ -25,6 +25,7 @@ class Staging:
         self.reads = Reads()
         self.disturbed: set[Prefix | None] = set()  # the pages of which SGLang may not know whether they are stored
         self.written: set[str] = set()
+        self.queried: set[Prefix] = set()  # since the first write
         self.stored_full: dict[str, int] = {}  # by request: how far storage had its Full KV when its prefetch began
         self.answered: set[str] = set()  # those of them whose prefetch has ended
 
@@ -45,6 +46,8 @@ class Staging:
                     call.is_retried or (self.is_timed and call.request in self.deadlines.may_be_late)
                 ):
                     yield from _is_not_worth_a_retry(step, call)
+                case on.Prefetch() if self.written:
+                    self.queried.add(step.history.keys[call.request])
                 case on.PrefetchParked():
                     self.parked.add(call.request)
                 case on.Poll() if not call.within(on.StagePrefetch):
@@ -95,9 +98,9 @@ class Staging:
             summary = f"a prefetch pins {staged.pinned} of its {anchor} tokens; {staged.all_pinned} are pinned"
             yield policy(CHECK, "pin", f"{summary}, and the cap is {cap}")
 
-    def _forgotten_drafts(self, step: Step) -> Iterator[str]:
+    def _forgotten_drafts(self, step: Step, key: Prefix | None) -> Iterator[str]:
         its, is_hybrid = step.serving.scheduling, len(step.serving.tree.components) > 1
-        if its and its.drafts and is_hybrid and any(self.stored_full.values()):
+        if its and its.drafts and is_hybrid and key and any(share_a_path(it, key) for it in self.queried):
             yield "with drafts, a query has met stored Full KV that needs a state or a window"
 
     def _is_wanted(self, step: Step, hashes: list[str]) -> Iterator[Violation]:
@@ -109,7 +112,7 @@ class Staging:
         if is_judged:
             if self.written.issuperset(hashes):
                 summary = f"{len(hashes)} Full pages are stored a second time"
-                yield policy(CHECK, "needless write", summary, facts=self._forgotten_drafts(step))
+                yield policy(CHECK, "needless write", summary, facts=self._forgotten_drafts(step, key))
             elif key and full_reach(stored_positions(stored.values(), key, page), len(key.units)) < len(key.units):
                 yield policy(CHECK, "write below a gap", f"{describe(key)} is stored without a page before its last")
         self.written.update(hashes)
