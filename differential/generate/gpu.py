@@ -96,6 +96,17 @@ def copying(route: int = 0, **options: object) -> Config:
     return convert(usual | dict(zip(("io_backend", "host_layout"), ROUTES[route], strict=True)) | options, Config)
 
 
+def _unified() -> Case:
+    """With a host tier SGLang takes only its `kernel` backend for this pool, whose rows are strided."""
+    host = {"enable_hierarchical_cache": True, "hicache_ratio": 8.0, "hicache_write_policy": "write_back"}
+    flags = {"max_total_tokens": 32, "max_running_requests": 2, "page_size": 2, "enable_unified_memory": True}
+    flags |= {"max_mamba_cache_size": 10, "mamba_track_interval": 4}
+    model = {"mamba_chunk_size": 2, "heads": ROW_BYTES // Config().head_bytes}
+    others = (op for at in range(6) for op in (ops.Generate(f"o{at}", ops.Key((at + 2,) * 25)), ops.Settle()))
+    first, back = ops.Generate("a", ops.Key((1,) * 17)), ops.Generate("b", ops.Key((1,)), extends="a")
+    return make_case(convert({"flags": flags | host, "model": model}, Launch), first, ops.Settle(), *others, back)
+
+
 _STATES = {"mamba": "extra_buffer", "checkpoint_level": 3}
 _WIDE = {"heads": 24, "head_bytes": 2048, "full_pages": 12, "page": 1, "states": 10, "rows": 2}
 # These reach each copy kernel and the allocator's, with one size of row.
@@ -109,6 +120,7 @@ _FEW_SHAPES = {
 }
 SHAPES = _FEW_SHAPES | {
     "prefills that start within a page": _turns(8, (1, 1, 14, 3, 6)),
+    "the unified pool with a host tier": _unified(),
     "8 bytes for a thread": round_trip(copying(heads=4, full_pages=8), 6),
     "states of three times 16 KiB": round_trip(copying(0, mamba="no_buffer", checkpoint_level=3, **_WIDE), 3),
     # From compute capability 9 on, these go through TMA in both directions.

@@ -46,11 +46,11 @@ def _after(name: str, first: str, token: int = 1) -> Generate:
     return Generate(name, Key((token,)), extends=first)
 
 
-def _through_the_host(length: int, late: int | None) -> Iterator[Op]:
+def _through_the_host(length: int, late: int, *asking_storage: Op) -> Iterator[Op]:
     """A prefix of half the pool goes to the host and returns for two requests, while one rank's copies are late."""
-    yield from (_new("a", length + 1), Iterate(4, held=True, rank=late), _new("w", 1), Iterate(held=True, rank=late))
-    yield from (Settle(), _new("x", length * 3 // 2), Settle())
-    yield from (_after("b", "a"), _after("c", "a", 2), Iterate(2, held=True, rank=late), Settle())
+    yield from (_new("a", length + 1), *asking_storage, Iterate(4, held=True, rank=late), Settle())
+    yield from (_new("x", length * 3 // 2), Settle())
+    yield from (_after("b", "a"), _after("c", "a", 2), *asking_storage, Iterate(2, held=True, rank=late), Settle())
 
 
 def _through_storage(length: int, odd: int) -> Iterator[Op]:
@@ -62,7 +62,7 @@ def _through_storage(length: int, odd: int) -> Iterator[Op]:
 
 def _through_both(launch: Launch, length: int = 16) -> Case:
     last = launch.processes - 1
-    return make_case(launch, *_through_the_host(length, last), *_through_storage(length // 2, last))
+    return make_case(launch, *_through_the_host(length, last, Iterate(2)), *_through_storage(length // 2, last))
 
 
 def _stopping_among_drafts() -> Iterator[Op]:
