@@ -97,13 +97,10 @@ def of_an_unsent_window(step: Step, prefix: Prefix, position: int) -> Iterator[s
     serving, page = step.serving, step.serving.tree.page
     for request in step.history.requests.values() if serving.role == "decode" else ():
         window = serving.tree.window or 0
-        tails = window, max(window, page) + 1, max(window, page) + 1 + serving.bigram
-        sent, kept, needed = (max(request.prompt_length - tail, 0) // page * page for tail in tails)
-        if position < sent and stamps_of(request.text(serving))[position] == stamps_of(prefix)[position]:
-            if position >= needed or (page == 1 and not serving.prefill_frees_window):
-                yield "a decode server keeps more of a prompt's window than it is sent"
-            if needed <= position < kept:
-                yield "a decode server's window is one position short for a bigram key"
+        sent, kept = (max(request.prompt_length - tail, 0) // page * page for tail in (window, max(window, page) + 1))
+        is_kept = position >= kept or (page == 1 and not serving.prefill_frees_window)
+        if is_kept and position < sent and stamps_of(request.text(serving))[position] == stamps_of(prefix)[position]:
+            yield "a decode server keeps more of a prompt's window than it is sent"
 
 
 def of_a_wrong_draft(step: Step, stamp: int, wrong_lanes: list[str]) -> Iterator[str]:
@@ -124,6 +121,8 @@ def of_a_drop(step: Step, name: str, reason: str) -> Iterator[str]:
     scheduling, others = step.serving.scheduling, [it for it in step.after.requests.values() if it.row]
     if is_last and scheduling and scheduling.stages > 1 and others:
         yield "no room for the last request of one micro-batch, beside those of another"
+    elif is_last and step.serving.role == "decode" and others:
+        yield "no room to decode alone, beside requests whose KV is on its way"
     elif is_last and scheduling and scheduling.drafts and not others and _lacks_room_for_drafts(step, name):
         yield "the only request has no room for its drafts"
 

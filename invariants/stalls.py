@@ -36,6 +36,9 @@ def causes(step: Step, stalled: Stalled) -> Iterator[str]:
     elif step.serving.role == "decode":
         if page == 1 and length + to_come >= sizes.get(SWA, sizes[FULL]):
             yield "a decode server with a page of 1 needs SWA for a whole prompt and its answer"
+        tail = min(length, (step.serving.tree.window or 0) + 2 * page)
+        if page > 1 and SWA in sizes and tail + to_come > sizes[SWA]:
+            yield "a decode server charges a whole answer to the SWA pool"
     elif asked and asked.ignore_eos and whole_pages(length, page) + page + to_come + bool(to_come) >= sizes[FULL]:
         yield "an ignore_eos request is charged more than its limit was cut to"
     elif (window := step.serving.tree.window) and (match := history.matches.get(stalled.request)):

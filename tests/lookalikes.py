@@ -110,10 +110,11 @@ LOOKALIKES = {
     ],
     "decode-retraction-keeps-a-later-state": NOTHING_IS_RESTORED,
     "decode-retraction-loses-the-drafts-kv": NOTHING_IS_RESTORED,
-    "bigram-key-lacks-its-window-on-decode": [Edit(BATCH, "_evict_swa", "", "pre_len += 1")],
     "decode-caches-a-window-that-was-never-sent": WINDOW_GOES_EARLY,
     "decode-drops-a-request-for-lack-of-swa": NO_ROOM_TO_DECODE,
     "decode-never-admits-a-prompt-near-its-swa-pool": NO_LONG_PROMPT_IS_ADMITTED,
+    "decode-charges-a-whole-answer-to-its-swa-pool": NO_LONG_PROMPT_IS_ADMITTED,
+    "decode-drops-its-last-request-beside-arriving-ones": NO_ROOM_TO_DECODE,
     "decode-drops-a-request-whose-prefetch-falls-short": NO_ROOM_TO_DECODE,
     "decode-loads-a-state-over-the-one-it-is-sent": DEPLOYED_FAULTS["disaggregation"][
         "prefix_is_sent_while_it_loads"

@@ -67,6 +67,9 @@ def _disaggregation(dice: Dice, parts: Parts) -> None:
             if dice.chance(0.5) and "hicache_host_memory_mode" not in flags and "window" not in parts["model"]
             else {}
         )
+    decode |= dice.sometimes(0.2, disaggregation_decode_retraction_backup=["cpu_tensor"])
+    if flags.pop("enable_unified_memory", False):  # SGLang takes it only with a GPU's transfer backend
+        parts["model"].pop("heads")
     flags |= {"disaggregation_mode": "prefill"} | dice.sometimes(0.2, optimistic_prefill_attempts=[1, 2])
     parts["decode"] = decode
 

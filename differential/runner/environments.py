@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import hashlib
+import platform
 import subprocess
 import sys
 import tomllib
 from collections.abc import Iterable
+from functools import partial
 from importlib.metadata import distributions
 from importlib.util import find_spec
 from pathlib import Path
 
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from radixspec.differential.errors import CannotCheck
@@ -34,6 +37,7 @@ _NOT_IMPORTED = """
     sgl-deep-gemm sgl-deepseek-recipe sgl-fa3 sgl-flash-mla sglang-kernel soundfile tiktoken tilelang timm tml-renderers
     tokenizers torch-memory-saver torchaudio torchcodec tqdm urllib3 watchfiles xgrammar xxhash zstandard
 """.split()  # noqa: SIM905
+_PYTHONS_WITH_WHEELS = ">=3.11,<3.14"  # of SGLang
 Declared = dict[str, Requirement]
 
 
@@ -49,6 +53,14 @@ def uv(purpose: str, *arguments: str | Path) -> None:
     print(f"radixspec is about to {purpose}, once", file=sys.stderr)
     # A project in the current folder must not steer the install.
     run(purpose, find_uv_bin(), "--quiet", "--directory", "/", *arguments)
+
+
+def interpreter() -> Path:
+    """Ours, if SGLang is built for it. Otherwise uv finds or fetches one."""
+    if platform.python_version() in SpecifierSet(_PYTHONS_WITH_WHEELS):
+        return Path(sys.executable)
+    options = ("venv", "--allow-existing", "--no-project", "--python", _PYTHONS_WITH_WHEELS)
+    return made_once("python", partial(uv, "find a Python that SGLang has wheels for", *options)) / "bin" / "python"
 
 
 def _declared(requirements: Iterable[str]) -> Declared:
@@ -83,7 +95,7 @@ def _environment(declared: Declared, new: list[str], is_ours_usable: bool) -> Pa
     pins = [str(declared[name]) for name in pinned]
 
     def install(environment: Path) -> None:
-        uv("make an environment", "venv", "--allow-existing", "--no-project", "--python", sys.executable, environment)
+        uv("make an environment", "venv", "--allow-existing", "--no-project", "--python", interpreter(), environment)
         purpose = f"install {' and '.join(pins)} (about 6 GiB)"
         uv(purpose, "pip", "install", "--compile-bytecode", "--python", environment / "bin" / "python", *needs)
 

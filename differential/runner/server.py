@@ -91,7 +91,7 @@ def _greeting(setup: Setup) -> Ready | Refused:
         if isinstance(error, ModuleNotFoundError) and error.name in ("sglang", "torch"):
             return Refused(
                 f"{error.name} is not installed for {sys.executable}. Install SGLang there, "
-                "or run scripts/run in a radixspec checkout, which sets up an environment."
+                "or give --sglang a checkout or a release number, for which radixspec sets up an environment."
             )
         if isinstance(error, ModuleNotFoundError) and setup.device == "emulated" and "sglang" not in str(error.name):
             return Refused(NoKernel(f"with a GPU, SGLang imports {error.name}").told(setup.device))

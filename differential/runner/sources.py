@@ -13,7 +13,7 @@ from typing import NamedTuple
 from radixspec.differential.errors import CannotCheck
 from radixspec.differential.formats.files import digest_of
 
-from .environments import for_checkout, for_release, run, uv
+from .environments import for_checkout, for_release, interpreter, run, uv
 from .store import made_once
 from .trees import git
 
@@ -84,11 +84,11 @@ def _exporter(repository: Path, commit: str) -> Callable[[Path], None]:
 
 def _fetched(name: str, requirement: str, python: Path | None) -> Source:
     def install(folder: Path) -> None:
-        options = ["--no-deps", "--only-binary=:all:", "--compile-bytecode", "--python", python or sys.executable]
+        options = ["--no-deps", "--only-binary=:all:", "--compile-bytecode", "--python", python or interpreter()]
         uv(f"fetch {requirement}", "pip", "install", *options, "--target", folder, requirement)
         if not (folder / "sglang" / "srt").is_dir():
             raise CannotCheck(f"{requirement} holds no sglang package. Give a wheel of SGLang.")
 
-    interpreter = hashlib.sha256(bytes((python or Path(sys.executable)).resolve())).hexdigest()[:8]
-    folder = made_once(f"{name}-{interpreter}", install)
+    built_for = hashlib.sha256(bytes((python or Path(sys.executable)).resolve())).hexdigest()[:8]
+    folder = made_once(f"{name}-{built_for}", install)
     return Source(folder, python or for_release(folder), None)

@@ -75,8 +75,7 @@ def _finished_requests_stay_matchable(step: Step) -> Iterator[Violation]:
         usable = usable_length(cached_positions(step.after, key, (DEVICE, HOST)), settings, len(key.units))
         if usable < len(key.units):
             summary = f"a follow-up to request {name} would hit {usable} of its {len(key.units)} tokens"
-            facts = causes.of_an_unsent_window(step, key, max(len(key.units) - (settings.window or 1), 0))
-            yield contract(CHECK, "finished request", summary, facts=facts)
+            yield contract(CHECK, "finished request", summary)
 
 
 def _victims_after(step: Step, checkpoint: Checkpoint) -> Iterator[on.NextVictim]:
