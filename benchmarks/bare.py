@@ -91,7 +91,7 @@ def served_ratio(seed, seconds, known):
             continue
         with (
             unobserved(),
-            patch.object(served.Served, "_look", lambda self, _: self.log.take()),
+            patch.object(served.Served, "look", lambda self, *_: self.log.take()),
             patch.object(served, "leftovers", lambda *_: ()),
             patch.object(accesses, "launch", lambda *_: None),
             deployed(case.launch, "cpu") as start,

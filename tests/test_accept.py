@@ -57,7 +57,11 @@ def test_accepted_change_passes_on_other_seeds_and_after_an_upgrade_that_changes
     report_of("check", *QUICK, "--shard", "2/8", "--base", INSTALLED.parent, cwd=head, status=0)
 
 
-@pytest.mark.parametrize("change", ["reversed", "lfu too", ""], ids=lambda name: name or "undone")
+@pytest.mark.parametrize(
+    "change",
+    ["reversed", *(pytest.param(it, marks=pytest.mark.slow) for it in ("lfu too", ""))],
+    ids=lambda name: name or "undone",
+)
 def test_further_change_fails_and_so_does_its_replay(head, change):
     switch(head, change)
     finding, *_ = new_findings(report_of("check", *QUICK, "--fail-fast", cwd=head, status=1))
@@ -67,6 +71,7 @@ def test_further_change_fails_and_so_does_its_replay(head, change):
         assert all(part in finding["story"] for part in ("oldest first", "undone", "radixspec accept"))
 
 
+@pytest.mark.slow
 def test_further_change_fails_against_a_base_that_differs_from_the_spec_in_the_same_way(head, tmp_path):
     """Neither side has accepted anything, so both fail the same check in the same step."""
     shutil.rmtree(head / ".radixspec" / "cases")
@@ -77,6 +82,7 @@ def test_further_change_fails_against_a_base_that_differs_from_the_spec_in_the_s
     report_of("check", *A_SHARE, "--base", base, "--fail-fast", cwd=head, status=1)
 
 
+@pytest.mark.slow
 def test_file_of_format_1_says_how_to_renew_it_and_keeps_its_reason(head):
     rewrite(head, {"format": 1, "findings": accepted(head)["findings"]})
     (error,) = report_of("check", *A_SHARE, cwd=head, status=2)["errors"]

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import execnet
 import psutil
+import pytest
 from faults import DOUBLE_FREE_AT_THE_FLOOR
 from scratch import QUICK, Edit, new_findings, report_of, scratch_sglang, wait_until, writable
 
@@ -72,6 +73,7 @@ def test_only_the_whole_and_current_shards_of_one_run_merge(tmp_path):
     assert "head trees differ" in refusal("all/1", "again")
 
 
+@pytest.mark.slow
 def test_campaign_outlives_a_gateway(tmp_path):
     faulty = scratch_sglang(tmp_path, DOUBLE_FREE_AT_THE_FLOOR)
     script = Path(execnet.__file__).parent / "script" / "socketserver.py"

@@ -17,7 +17,9 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.parametrize(
+    "name", [*list(FAULTS)[:1], *(pytest.param(it, marks=pytest.mark.slow) for it in list(FAULTS)[1:])]
+)
 def test_fault_in_a_kernel_is_found_and_placed(name, tmp_path):
     (file, old, _), copy = FAULTS[name], scratch_sglang(tmp_path)
     rewrite_kernel(copy, *FAULTS[name])
@@ -39,6 +41,7 @@ def test_gate_on_the_cpu_runs_kernels_too_and_holds_them_to_their_memory(tmp_pat
     assert "--device emulated" in finding["rerun"]
 
 
+@pytest.mark.slow
 def test_kernel_that_cannot_be_emulated_is_named(tmp_path):
     copy = scratch_sglang(tmp_path)
     rewrite_kernel(copy, STORE, "PDLWaitPrimary<kUsePDL>();", "__syncthreads();")

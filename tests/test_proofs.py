@@ -55,6 +55,7 @@ def test_prove_passes_and_says_how_each_obligation_was_settled(tmp_path):
 
 
 @pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.slow
 def test_planted_fault_fails_check_and_its_input_is_named(name, tmp_path):
     edit, obligation, named = FAULTS[name]
     options = ("--sglang", scratch_sglang(tmp_path, edit), *PYTHON_DIRECTED, "--jobs", 1, "--fail-fast")
@@ -64,6 +65,7 @@ def test_planted_fault_fails_check_and_its_input_is_named(name, tmp_path):
     assert [words for words in named if words not in finding["summary"]] == []
 
 
+@pytest.mark.slow
 def test_fault_beyond_the_fuzzers_sizes_gets_a_case_that_replay_confirms(tmp_path):
     clamp = "if isinstance(sliding_window_size, int): sliding_window_size = min(sliding_window_size, 300)"
     edit = Edit(*VALIDATOR, "ct = ", f"{clamp}\n        ct = ")
@@ -77,6 +79,7 @@ def test_fault_beyond_the_fuzzers_sizes_gets_a_case_that_replay_confirms(tmp_pat
     assert radixspec("replay", case, *options, cwd=tmp_path).returncode == 1
 
 
+@pytest.mark.slow
 def test_known_finding_that_base_has_mended_is_new(tmp_path):
     mended = Edit(*VALIDATOR, ">= sliding_window_size", ">= sliding_window_size or not gates_prefix_match")
     (tmp_path / "head").mkdir()
@@ -88,6 +91,7 @@ def test_known_finding_that_base_has_mended_is_new(tmp_path):
     assert failed == ["ungated_match_ends_wherever_full_is_cached"]
 
 
+@pytest.mark.slow
 def test_known_findings_of_the_launch_hide_no_others(tmp_path):
     faults = """cfg = server_args
 if cfg.hicache_io_backend == "kernel_ascend" and cfg.hicache_storage_backend == "mooncake":

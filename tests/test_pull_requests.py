@@ -75,6 +75,7 @@ def test_harmless_changes_pass_unaided(tmp_path):
     assert report["checks"]["spec"]["excused"] == 0 < report["checks"]["output"]["judged"]
 
 
+@pytest.mark.slow
 def test_renames_are_mended_by_the_lines_that_the_errors_print(tmp_path):
     head = scratch_sglang(tmp_path)
     rename(head, "mamba_num", "state_count", ["mem_cache"])
@@ -100,6 +101,7 @@ def test_renames_are_mended_by_the_lines_that_the_errors_print(tmp_path):
     assert "mamba_num" in finding["summary"]
 
 
+@pytest.mark.slow
 def test_override_mends_the_adapter_of_its_own_side_alone(tmp_path):
     head = scratch_sglang(tmp_path)
     rename(head, "mamba_num", "state_count", ["mem_cache"])
@@ -167,6 +169,7 @@ def test_checkout_gets_an_environment_only_if_ours_lacks_what_it_pins(tmp_path):
             assert dependency in uv.call_args.args
 
 
+@pytest.mark.slow
 def test_finding_that_base_has_does_not_fail_and_unexecuted_lines_are_listed(tmp_path):
     base = scratch_sglang(tmp_path / "old", DOUBLE_FREE_AT_THE_FLOOR)
     unused = Edit(CORE, "match_prefix", "", "rare = self.page_size > 99\nif rare:\n    rare = False")
@@ -194,6 +197,7 @@ def test_diff_tells_a_change_and_a_new_default(tmp_path):
     assert [row["tree"] for row in report["hit_tokens"] if row["base"] != row["head"]] == ["Full+SWA"]
 
 
+@pytest.mark.slow
 def test_mutate_with_a_base_mutates_only_the_change(tmp_path):
     head = scratch_sglang(tmp_path, NEWEST_FIRST._replace(new="if node.key is None:\n    return 0"))
     options = ("--sglang", head, "--base", BASE, "--tiers", "device", "--drivers", "directed", "--jobs", 1)

@@ -20,6 +20,7 @@ def test_kept_cases_of_format_1_open():
         assert len(load_case(path).ops) == len(json.loads(path.read_text())["ops"])
 
 
+@pytest.mark.slow
 def test_double_free_is_in_0_5_19_and_bisect_names_its_fix(tmp_path):
     report = report_of("check", "--sglang", "0.5.19", *SHARE, cwd=tmp_path, status=1)
     assert "spec" not in {finding["kind"] for finding in report["findings"]}
@@ -29,6 +30,7 @@ def test_double_free_is_in_0_5_19_and_bisect_names_its_fix(tmp_path):
     assert (verdicts["fixed_in"], verdicts["introduced_in"]) == (["0.5.20"], [])
 
 
+@pytest.mark.slow
 def test_cores_of_0_5_20_gate_the_ring_differently(tmp_path):
     report = report_of("check", "--sglang", "0.5.20", *SHARE, cwd=tmp_path, status=1)
     stories = [finding["story"] for finding in new_findings(report) if finding["check"] == "hits-kept"]
@@ -42,6 +44,7 @@ def test_the_scheduler_of_an_older_release_is_served(release, tmp_path):
     assert "state-of-a-later-position" in {finding["id"] for finding in report["findings"]}
 
 
+@pytest.mark.slow
 def test_0_5_21_fails_the_proofs_of_the_gate_and_of_buffer_only(tmp_path):
     # An environment that has no radixspec, named as a user would name their own.
     release = locate("0.5.21", None)

@@ -62,6 +62,7 @@ fn made_of() -> String {
 
 
 @pytest.mark.parametrize("locked", [False, True])
+@pytest.mark.slow
 def test_no_edit_leaves_a_stale_binary(locked, tmp_path, env):
     """The crate refuses to load and says what it was made of, so that each build costs one short command."""
     tree = tmp_path / "tree"

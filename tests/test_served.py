@@ -43,6 +43,7 @@ def test_diff_sees_a_change_in_the_scheduler(found):
     assert report_of("diff", *options, cwd=folder, status=1)["findings"][0]["kind"] == "change"
 
 
+@pytest.mark.slow
 def test_export_writes_a_test_and_a_script_for_a_real_server(found):
     folder, tree, finding = found
     report = report_of("export", finding["case"], "--sglang", tree, "--cores", "python", cwd=folder, status=0)

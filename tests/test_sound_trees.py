@@ -50,6 +50,7 @@ def test_host_tier_is_checked_with_little_free_memory(tmp_path):
     assert report_of("check", *options, cwd=tmp_path, status=0)["checks"]["spec"]["judged"] > 300
 
 
+@pytest.mark.slow
 def test_renamed_private_methods_raise_no_alarm(tmp_path):
     copy, files = scratch_sglang(tmp_path), list((INSTALLED / "srt" / "mem_cache").rglob("*.py"))
     defining = [INSTALLED / "srt" / CORE, *(path for path in files if path.parent.name == "components")]

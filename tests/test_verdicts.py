@@ -95,6 +95,7 @@ def test_head_that_the_spec_does_not_judge_has_no_verdict_against_a_base_that_it
     assert "head looks older than the spec" in report["errors"][0]
 
 
+@pytest.mark.slow
 def test_repair_of_a_dead_base_passes(switched, tmp_path):
     """Base shows no known finding, since it never gets as far."""
     report = report_of("check", "--base", switched("dead"), *QUICK, "--shard", "1/256", cwd=tmp_path, status=0)
@@ -202,6 +203,7 @@ def test_known_finding_that_base_has_mended_is_new(history, tmp_path, monkeypatc
     assert radixspec(*shlex.split(finding["rerun"])[1:], cwd=checkout).returncode == 1
 
 
+@pytest.mark.slow
 def test_git_bisect_finds_where_a_known_finding_came_in(history):
     checkout, commits, known, case = history
     git(checkout, "bisect", "start", commits[3], commits[0])
@@ -243,6 +245,7 @@ def test_too_little_memory_is_no_finding(tmp_path):
     assert (done.returncode, "memory" in done.stderr) == (2, True), done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_two_checks_share_a_folder_and_one_that_cannot_be_written_is_no_finding(switched, tmp_path):
     options = ["check", "--sglang", str(switched("asserts")), *A_SHARE, "--fail-fast"]
     command = [sys.executable, "-m", "radixspec", *options, "--json"]

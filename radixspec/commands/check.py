@@ -82,7 +82,9 @@ def gate_run(
         campaign.run(sorted(short, key=lambda case: len(case.ops)), "saved")
         campaign.run(fresh_runs, "fresh")
         campaign.run(fixed_runs, "gate")
-        campaign.run([case for case in saved if case not in short] if is_first else [], "saved")
+        others = [case for case in saved if case not in short] if is_first else []
+        costly = [case for case in others if case.deployments and case in entries.values()]
+        campaign.run([*campaign.sparing_rust(costly), *(case for case in others if case not in costly)], "saved")
         report.new_choices = target.about.new_choices
         novel = list(cases_for(report.new_choices, options.seed, options.tiers, options.drivers))
         campaign.run(novel[options.shard.share], "gate")

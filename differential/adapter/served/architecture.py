@@ -6,7 +6,8 @@ from collections.abc import Callable
 from itertools import accumulate
 
 import torch
-from sglang.srt.distributed import get_pp_group, get_pp_indices
+from sglang.srt.distributed.parallel_state import get_pp_group
+from sglang.srt.distributed.utils import get_pp_indices
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.model_executor.forward_batch_info import PPProxyTensors
