@@ -38,8 +38,14 @@ def cold(monkeypatch):
     monkeypatch.delenv("RADIXSPEC_TESTS_WARM")
 
 
+@pytest.fixture
+def with_proofs(monkeypatch):
+    """`check` and `accept` run whole, as a user's do."""
+    monkeypatch.setattr(scratch, "PRELUDE", "")
+
+
 def _small_gate():
-    with patch.object(scratch, "LAUNCHER", scratch.WITH_A_SMALL_GATE):
+    with patch.object(scratch, "PRELUDE", scratch.WITH_A_SMALL_GATE):
         yield
 
 

@@ -17,13 +17,10 @@ import radixspec as radixspec_package
 INSTALLED = Path(importlib.util.find_spec("sglang").submodule_search_locations[0])
 
 QUICK = ("--cores", "python", "--tiers", "device", "--drivers", "directed", "--jobs", "1")
-LAUNCHER = ("-m", "radixspec")
-# `accept` takes no shard, and what is tested of it does not depend on the gate's size.
-WITH_A_SMALL_GATE = (
-    "-c",
-    "from radixspec.differential.generate import gate; gate.GENERATED = 192\n"
-    "import runpy; runpy.run_module('radixspec', run_name='__main__')",
-)
+# `check` and `accept` run after these lines, which leave out what most tests are not about. See conftest.py.
+WITHOUT_PROOFS = "from radixspec.campaigns.proofs import Proofs; Proofs.settle = lambda *_: None"
+WITH_A_SMALL_GATE = f"{WITHOUT_PROOFS}\nfrom radixspec.differential.generate import gate; gate.GENERATED = 192"
+PRELUDE = WITHOUT_PROOFS
 
 
 class Edit(NamedTuple):
@@ -143,7 +140,10 @@ def installed_cases():
 
 
 def radixspec(*arguments, cwd, **options):
-    command = [sys.executable, *LAUNCHER, *map(str, arguments)]
+    launcher = ["-m", "radixspec"]
+    if PRELUDE and arguments[:1] in (("check",), ("accept",)):
+        launcher = ["-c", f"{PRELUDE}\nimport runpy; runpy.run_module('radixspec', run_name='__main__')"]
+    command = [sys.executable, *launcher, *map(str, arguments)]
     return subprocess.run(command, cwd=cwd, capture_output=True, text=True, check=False, **options)
 
 

@@ -21,6 +21,7 @@ def states_in(folder):
     return [json.loads(path.read_text()) for path in sorted(folder.glob("*.state"))]
 
 
+@pytest.mark.slow
 def test_killed_fuzz_resumes_with_its_findings_and_no_other_campaign_takes_its_place(tmp_path):
     options = ["fuzz", "--sglang", str(scratch_sglang(tmp_path, DOUBLE_FREE_AT_THE_FLOOR)), *QUICK]
     out = tmp_path / "out"

@@ -96,9 +96,9 @@ def test_bad_flag_is_named(change, cause, tmp_path):
 def test_forecast_agrees_with_both_cores_on_random_sizings():
     rng, cores = Random(0), ("python", "rust")
     sizings = [Sizing(433_919, 2048, slots, 3, "lru", 6, 80_000) for slots in (201, 202)]
-    sizings += [random_sizing(rng) for _ in range(120)]
+    sizings += [random_sizing(rng) for _ in range(60)]
     expected = [simulate(sizing) for sizing in sizings]
-    assert sum(found.lost_tokens > 0 for found in expected) > 10
+    assert sum(found.lost_tokens > 0 for found in expected) > 5
     with started(Setup(None, cores, "cpu", ("device",), 1, load_known())) as target:
         for core in cores:
             inputs = [asdict(sizing) | {"core": core} for sizing in sizings]

@@ -8,6 +8,7 @@ from collections import Counter
 from contextlib import suppress
 from itertools import islice
 from random import Random
+from unittest.mock import Mock
 
 import msgspec
 import psutil
@@ -15,7 +16,8 @@ import pytest
 from deployed_faults import DEPLOYED_FAULTS
 from scratch import INSTALLED, new_findings, radixspec, report_of, scratch_sglang, wait_until
 
-from radixspec.campaigns.changes import change_between
+from radixspec.campaigns.aiming import Aim
+from radixspec.campaigns.changes import Change, change_between
 from radixspec.differential.formats.case import DEPLOYED, Case, save_case
 from radixspec.differential.formats.config import TIERS
 from radixspec.differential.formats.known import load_known
@@ -25,6 +27,7 @@ from radixspec.differential.generate.tours import tours
 from radixspec.differential.generate.variation import vary
 from radixspec.differential.runner.messages import Run, Setup
 from radixspec.differential.runner.target import started
+from radixspec.options import Options
 
 BACKENDS = """
 import os
@@ -91,14 +94,14 @@ def test_change_is_taken_for_its_deployment(kind, name, tmp_path):
     assert kind in change_between(INSTALLED, head / "sglang").deployments
 
 
-def test_change_to_a_deployment_gets_more_of_it(tmp_path):
-    """A share in which the gate has no case of it."""
-    head = scratch_sglang(tmp_path, *DEPLOYED_FAULTS["stages"]["later_stages_count_layers_from_the_models_first"].edits)
-    options = ("--sglang", head, "--base", INSTALLED.parent, "--cores", "python", "--drivers", "served", "--jobs", 1)
-    report = report_of("check", *options, "--tiers", "host", "--shard", "40/64", "--fail-fast", cwd=tmp_path, status=1)
-    (finding,) = new_findings(report)
-    assert "--pp-size" in finding["story"]
-    assert finding["cause"]["function"] == "_stage_local_layer_mapping"
+@pytest.mark.parametrize("named", [set(), {"stages"}, {"context", "speculation"}])
+def test_change_gets_more_of_the_deployments_that_it_names(named):
+    campaign = Mock(options=Options(), change=Change(deployments=named), sparing_rust=list)
+    campaign.target.about.kinds = ["spec"]
+    Aim(campaign).run()
+    cases = [case for call in campaign.run.call_args_list for case in call.args[0]]
+    assert all(case.deployments & named for case in cases)
+    assert all(sum(kind in case.deployments for case in cases) >= 10 for kind in named)
 
 
 def test_ranks_meet_on_loopback_and_end_with_a_killed_run(tmp_path, cold):

@@ -12,7 +12,7 @@ from scratch import QUICK, new_findings, report_of, scratch_sglang, wait_until
 from radixspec.differential.formats.known import BUNDLED_CASES, load_known
 
 
-def test_gate_passes_and_reaches_every_hard_situation(tmp_path, cold):
+def test_gate_passes_and_reaches_every_hard_situation(tmp_path, cold, with_proofs):
     case = BUNDLED_CASES / "state-cost-tie.json"
     mended = {"id": "mended", "reason": "r", "case": str(case), "kind": "spec", "check": "state", "fields": ["nodes"]}
     (tmp_path / "known.json").write_text(json.dumps({"format": 1, "findings": [mended]}))
@@ -20,6 +20,7 @@ def test_gate_passes_and_reaches_every_hard_situation(tmp_path, cold):
 
     assert (report["verdict"], report["cores"]) == ("pass", ["python", "rust"])
     assert report["steps"] >= 20_000
+    assert {obligation["status"] for obligation in report["obligations"]} == {"proved", "checked", "known"}
     assert [name for name, count in report["situations"].items() if not count] == []
     known = {finding["id"]: finding for finding in report["findings"]}
     assert known.keys() >= {entry.id for entry in load_known().findings}

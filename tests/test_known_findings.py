@@ -89,7 +89,7 @@ def test_a_fault_is_known_until_it_is_mended_and_then_nothing_is_found(name, run
 
 
 @pytest.mark.slow
-def test_check_passes_with_every_deviation_mended(tmp_path):
+def test_check_passes_with_every_deviation_mended(with_proofs, tmp_path):
     tree = scratch_sglang(tmp_path, *(edit for edits in MENDS.values() for edit in edits))
     report = report_of("check", "--sglang", tree, "--shard", "1/16", *PYTHON, cwd=tmp_path, status=0)
     mended = {*MENDS, *(name for names in ALSO_MENDED.values() for name in names)}

@@ -16,6 +16,7 @@ from radixspec.differential.runner.target import started
 from radixspec.options import Options
 from radixspec.reports.report import Report
 
+SHRUNK = [*[it for it in ALL if it not in NEEDS][::11], "an_idle_rank_skips_a_collective"]
 RUST_ADAPTER = "mem_cache/rust_tree_core/adapter.py"
 
 
@@ -41,7 +42,9 @@ def test_fault_is_found(name, switched):
     assert failure.violation.check in ALL[name].checks.split(), failure.violation.summary
 
 
-@pytest.mark.parametrize("name", [*[it for it in ALL if it not in NEEDS][::11], "an_idle_rank_skips_a_collective"])
+@pytest.mark.parametrize(
+    "name", [*SHRUNK[::3], *(pytest.param(it, marks=pytest.mark.slow) for it in SHRUNK if it not in SHRUNK[::3])]
+)
 def test_finding_is_shrunk_and_saved(name, switched, tmp_path):
     (target, switch), report = switched, Report()
     switch.write_text(name)

@@ -5,6 +5,7 @@ from scratch import QUICK, Edit, new_findings, radixspec, report_of, scratch_sgl
 
 from radixspec.differential.formats.known import load_known
 
+pytestmark = pytest.mark.usefixtures("with_proofs")
 PYTHON_DIRECTED = ("--cores", "python", "--drivers", "directed")
 GATE = ("mem_cache/kv_cache_builder.py", "swa_gates_tree_prefix_match")
 VALIDATOR = ("mem_cache/unified_cache/components/swa.py", "create_match_validator")
@@ -41,6 +42,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 def test_prove_passes_and_says_how_each_obligation_was_settled(tmp_path):
     report = report_of("prove", "--jobs", 1, cwd=tmp_path, status=0)
 

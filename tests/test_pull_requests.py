@@ -170,7 +170,7 @@ def test_checkout_gets_an_environment_only_if_ours_lacks_what_it_pins(tmp_path):
 
 
 @pytest.mark.slow
-def test_finding_that_base_has_does_not_fail_and_unexecuted_lines_are_listed(tmp_path):
+def test_finding_that_base_has_does_not_fail_and_unexecuted_lines_are_listed(with_proofs, tmp_path):
     base = scratch_sglang(tmp_path / "old", DOUBLE_FREE_AT_THE_FLOOR)
     unused = Edit(CORE, "match_prefix", "", "rare = self.page_size > 99\nif rare:\n    rare = False")
     head = scratch_sglang(tmp_path, DOUBLE_FREE_AT_THE_FLOOR, unused)

@@ -45,7 +45,7 @@ def test_the_scheduler_of_an_older_release_is_served(release, tmp_path):
 
 
 @pytest.mark.slow
-def test_0_5_21_fails_the_proofs_of_the_gate_and_of_buffer_only(tmp_path):
+def test_0_5_21_fails_the_proofs_of_the_gate_and_of_buffer_only(with_proofs, tmp_path):
     # An environment that has no radixspec, named as a user would name their own.
     release = locate("0.5.21", None)
     assert str(release.python) != sys.executable

@@ -51,7 +51,7 @@ def test_host_tier_is_checked_with_little_free_memory(tmp_path):
 
 
 @pytest.mark.slow
-def test_renamed_private_methods_raise_no_alarm(tmp_path):
+def test_renamed_private_methods_raise_no_alarm(with_proofs, tmp_path):
     copy, files = scratch_sglang(tmp_path), list((INSTALLED / "srt" / "mem_cache").rglob("*.py"))
     defining = [INSTALLED / "srt" / CORE, *(path for path in files if path.parent.name == "components")]
     private = {name for path in defining for name in re.findall(r"    def (_[a-z]\w+)\(", path.read_text())}

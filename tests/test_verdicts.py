@@ -96,7 +96,7 @@ def test_head_that_the_spec_does_not_judge_has_no_verdict_against_a_base_that_it
 
 
 @pytest.mark.slow
-def test_repair_of_a_dead_base_passes(switched, tmp_path):
+def test_repair_of_a_dead_base_passes(with_proofs, switched, tmp_path):
     """Base shows no known finding, since it never gets as far."""
     report = report_of("check", "--base", switched("dead"), *QUICK, "--shard", "1/256", cwd=tmp_path, status=0)
     assert [finding for finding in report["findings"] if finding["cases"]]

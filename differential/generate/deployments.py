@@ -174,7 +174,7 @@ def draw_deployment(rng: Random, kind: str, tiers: tuple[str, ...] = TIERS) -> L
 
 def with_own_backend(case: Case) -> Case | None:
     """The same case on the backend that the command line names, if it has storage and one rank."""
-    if not (case.launch and case.config.storage and case.processes == 1):
+    if not (case.launch and case.config.storage and case.processes == 1) or case.launch.model.side_states:
         return None
     launch = replace(case.launch, flags=replace(case.launch.flags, hicache_storage_backend=OWN_BACKEND))
     return make_case(launch, *(op for op in case.ops if not isinstance(op, Attach | Detach)))
