@@ -108,7 +108,7 @@ LOOKALIKES = {
     "optimistic-prefill-asserts-on-a-state": [
         Edit(CACHE, "checkpoint", "", "type(self).advance_unpublished_req(self, req)")
     ],
-    "decode-retraction-keeps-a-later-state": NOTHING_IS_RESTORED,
+    "decode-retraction-keeps-a-later-state": KEY_IS_ONE_SHORT,
     "decode-retraction-loses-the-drafts-kv": NOTHING_IS_RESTORED,
     "decode-caches-a-window-that-was-never-sent": WINDOW_GOES_EARLY,
     "decode-drops-a-request-for-lack-of-swa": NO_ROOM_TO_DECODE,

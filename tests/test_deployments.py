@@ -25,7 +25,7 @@ from radixspec.differential.generate.deployments import DEPLOYMENTS, with_own_ba
 from radixspec.differential.generate.gate import gate_cases, generated
 from radixspec.differential.generate.tours import tours
 from radixspec.differential.generate.variation import vary
-from radixspec.differential.runner.messages import Run, Setup
+from radixspec.differential.runner.messages import Backend, Run, Setup
 from radixspec.differential.runner.target import started
 from radixspec.options import Options
 
@@ -126,7 +126,19 @@ def test_ranks_meet_on_loopback_and_end_with_a_killed_run(tmp_path, cold):
     assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
 
 
-def test_own_backend_passes_if_sound_and_fails_if_not(tmp_path):
+@pytest.mark.parametrize(("name", "checks"), [("Sound", set()), ("Forgetful", {"storage"})])
+def test_own_backend_is_judged(name, checks, tmp_path):
+    (tmp_path / "mine.py").write_text(BACKENDS)
+    cases = list(filter(None, map(with_own_backend, tours())))
+    backend = Backend(f"{tmp_path}/mine.py:{name}", {"folder": "{dir}"})
+    with started(Setup(None, ("python",), "cpu", TIERS, 1, load_known(), backend=backend)) as target:
+        outcomes = list(target.outcomes(map(Run, cases)))
+    assert {failure.violation.check for outcome in outcomes for failure in outcome.new} == checks
+    assert any(outcome.situations.get("nodes filled from storage") for outcome in outcomes) == (not checks)
+
+
+@pytest.mark.slow
+def test_own_backend_through_fuzz_check_and_replay(tmp_path):
     (tmp_path / "mine.py").write_text(BACKENDS)
     sound = ("--storage-backend", "mine.py:Sound", *IN_A_FOLDER)
     report = report_of("fuzz", *sound, "--seed", 1, "--budget", 3, "--jobs", 1, cwd=tmp_path, status=0)

@@ -100,7 +100,7 @@ def test_helper_imports_nothing_that_sglang_does_not_require():
     modules = {each.name for node in nodes if isinstance(node, ast.Import) for each in node.names}
     modules |= {node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level}
     packages = {module.partition(".")[0] for module in modules} - set(sys.stdlib_module_names)
-    assert packages == {"radix_cache_check", "sglang", "torch", "numpy", "msgspec", "psutil", "zmq"}
+    assert packages == {"radix_cache_check", "sglang", "torch", "triton", "numpy", "msgspec", "psutil", "zmq"}
 
 
 @pytest.mark.parametrize("length", [MOST_OPERATIONS_IN_A_TEST, MOST_OPERATIONS_IN_A_TEST + 1])

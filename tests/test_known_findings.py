@@ -52,7 +52,9 @@ def first_to_show(name, run_with):
 
     own = own_case(name)
     longer = make_case(own.launch or own.config, *own.ops, Iterate() if own.launch else Poll())
-    cases = [own, longer, *gate_cases(0, TIERS, (own.driver,))]
+    others = gate_cases(0, TIERS, ("directed" if entry.kind == "spec" else own.driver,))
+    alike = [case for case in reversed(others) if case.deployments & own.deployments]  # only to save time
+    cases = [own, longer, *alike[:2], *others]
     cases = [case for case in cases if all(getattr(case.config, key) == it for key, it in entry.config.items())]
     return next((it for it in cases if any(map(has_the_symptom, run_with(name, it, cores=cores).new))), None)
 

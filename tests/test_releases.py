@@ -37,7 +37,7 @@ def test_cores_of_0_5_20_gate_the_ring_differently(tmp_path):
     assert any("ring" in story and "the cores differ: only rust" in story for story in stories)
 
 
-@pytest.mark.parametrize("release", ["0.5.22", "0.5.23"])
+@pytest.mark.parametrize("release", [pytest.param("0.5.22", marks=pytest.mark.slow), "0.5.23"])
 def test_the_scheduler_of_an_older_release_is_served(release, tmp_path):
     case = installed_cases() / "served" / "state-of-a-later-position.json"
     report = report_of("replay", case, "--sglang", release, cwd=tmp_path, status=0)

@@ -117,6 +117,7 @@ esac
         assert "the new compiler ran" in made_of(PATH=f"{compiler.parent}:{env['PATH']}")
 
 
+@pytest.mark.slow
 def test_checkout_is_built_from_its_sources_and_never_from_the_bundled_binary(tmp_path, env):
     checkout = tmp_path / "checkout"
     checkout.mkdir()

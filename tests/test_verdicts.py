@@ -90,6 +90,7 @@ def test_run_that_judged_too_little_has_no_verdict(switched, command, change, ca
     assert report["stale_known_findings"] == []
 
 
+@pytest.mark.slow
 def test_head_that_the_spec_does_not_judge_has_no_verdict_against_a_base_that_it_does(tmp_path):
     report = report_of("check", "--sglang", "0.5.23", "--base", INSTALLED.parent, *A_SHARE, cwd=tmp_path, status=2)
     assert "head looks older than the spec" in report["errors"][0]
@@ -193,6 +194,7 @@ def history(tmp_path_factory):
     return checkout, commits, ("--known", folder / "known.json"), folder / finding["case"]
 
 
+@pytest.mark.slow
 def test_known_finding_that_base_has_mended_is_new(history, tmp_path, monkeypatch):
     monkeypatch.setenv("RADIXSPEC_CACHE", str(tmp_path / "cache"))
     checkout, commits, known, _ = history
@@ -227,6 +229,7 @@ def test_git_bisect_finds_where_a_known_finding_came_in(history):
         git(checkout, "bisect", "reset")
 
 
+@pytest.mark.slow
 def test_checkout_strikes_a_finding_that_it_has_mended(history, tmp_path, small_gate):
     checkout, _, known, case = history
     mended = scratch_sglang(tmp_path)

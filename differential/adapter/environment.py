@@ -69,7 +69,7 @@ def _warm_up_a_server(setup: Setup) -> list[str]:
     from .served.launching import launched
 
     if setup.backend:
-        backends.choose(setup.backend)
+        backends.choose(setup.backend.name, setup.backend.config)
 
     # A fault here is for the first case to tell.
     for model in (Model(), Model(window=2, mamba_chunk_size=2)):

@@ -13,20 +13,19 @@ from sglang.srt.mem_cache.storage.backend_factory import StorageBackendFactory
 
 from radixspec.differential.errors import CannotCheck
 from radixspec.differential.formats.launch import OWN_BACKEND, Flags, given_in
-from radixspec.differential.runner.messages import Backend
 
 FOLDER = "{dir}"
 _chosen: list[tuple[str, dict[str, object]]] = []  # the flag's value, and the extra configuration
 
 
-def choose(backend: Backend) -> None:
-    source, _, name = backend.name.rpartition(":")
+def choose(given: str, config: dict[str, object]) -> None:
+    source, _, name = given.rpartition(":")
     if not source:
         if name not in (known := sorted(StorageBackendFactory._registry)):
             raise CannotCheck(
                 f"SGLang has no storage backend `{name}`. Give MODULE:CLASS, or one of {', '.join(known)}."
             )
-        _chosen.append((name, backend.config))
+        _chosen.append((name, config))
         return
     if source.endswith(".py"):
         sys.path.append(str(Path(source).parent))
@@ -34,10 +33,10 @@ def choose(backend: Backend) -> None:
     try:
         kind = getattr(import_module(source), name)
     except Exception as error:
-        raise CannotCheck(f"--storage-backend {backend.name} cannot be loaded: {error!r}.") from None
+        raise CannotCheck(f"--storage-backend {given} cannot be loaded: {error!r}.") from None
     if not (isinstance(kind, type) and issubclass(kind, HiCacheStorage)):
-        raise CannotCheck(f"--storage-backend {backend.name} is no subclass of SGLang's HiCacheStorage.")
-    _chosen.append((OWN_BACKEND, backend.config | {"backend_name": name, "module_path": source, "class_name": name}))
+        raise CannotCheck(f"--storage-backend {given} is no subclass of SGLang's HiCacheStorage.")
+    _chosen.append((OWN_BACKEND, config | {"backend_name": name, "module_path": source, "class_name": name}))
 
 
 def flags_for(flags: Flags, storage: Path) -> list[str]:
