@@ -84,7 +84,7 @@ def _exporter(repository: Path, commit: str) -> Callable[[Path], None]:
 
 def _fetched(name: str, requirement: str, python: Path | None) -> Source:
     def install(folder: Path) -> None:
-        options = ["--no-deps", "--only-binary=:all:", "--compile-bytecode", "--python", python or interpreter()]
+        options = ["--no-deps", "--only-binary=:all:", "--compile-bytecode", "--python", str(python or interpreter())]
         uv(f"fetch {requirement}", "pip", "install", *options, "--target", folder, requirement)
         if not (folder / "sglang" / "srt").is_dir():
             raise CannotCheck(f"{requirement} holds no sglang package. Give a wheel of SGLang.")

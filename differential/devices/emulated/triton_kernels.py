@@ -7,8 +7,10 @@ from functools import partialmethod
 from typing import Any
 
 import numpy
+from triton.runtime.errors import InterpreterError
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder
 
+from radixspec.differential.errors import NoKernel
 from radixspec.differential.runner import tracing
 
 from . import memory
@@ -26,7 +28,12 @@ def _launch(executor: GridExecutor, launch: Callable[..., None], /, *args: objec
         _bounds[:] = numpy.array(reachable, numpy.uint64).reshape(-1, 2, 1).swapaxes(0, 1)
         tracing.kernels.add(name)
         with tracing.by_line(executor.fn.__code__.co_filename):
-            launch(executor, *args, **kwargs)
+            try:
+                launch(executor, *args, **kwargs)
+            except InterpreterError as error:
+                if "only 0-dimensional arrays" not in str(error):
+                    raise
+                raise NoKernel(f"this Triton's interpreter needs a numpy older than {numpy.__version__}") from None
 
 
 def _access(
