@@ -14,7 +14,7 @@ import msgspec
 import psutil
 import pytest
 from deployed_faults import DEPLOYED_FAULTS
-from scratch import INSTALLED, new_findings, radixspec, report_of, scratch_sglang, wait_until
+from scratch import INSTALLED, Edit, new_findings, radixspec, report_of, scratch_sglang, wait_until
 
 from radixspec.campaigns.aiming import Aim
 from radixspec.campaigns.changes import Change, change_between
@@ -124,6 +124,14 @@ def test_ranks_meet_on_loopback_and_end_with_a_killed_run(tmp_path, cold):
     assert {ip for _, ip in addresses} == {"127.0.0.1"}
     _, alive = psutil.wait_procs(seen, timeout=20)
     assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
+
+
+def test_rank_that_blocks_is_a_finding_that_says_where(tmp_path):
+    blocks = "if get_parallel().tp_rank:\n    __import__('threading').Event().wait()"
+    copy = scratch_sglang(tmp_path, Edit("managers/scheduler.py", "run_batch", "", blocks))
+    with started(Setup(str(copy), ("python",), "cpu", TIERS, 1, load_known())) as target:
+        (failure,) = target.outcome(Run(tours()[0])).new
+    assert (failure.violation.check, "run_batch" in failure.violation.details[0]) == ("no-hang", True)
 
 
 @pytest.mark.parametrize(("name", "checks"), [("Sound", set()), ("Forgetful", {"storage"})])

@@ -74,14 +74,16 @@ class Cluster(Script, ExitStack):
         self.aborted: set[str] = set()
 
     def start(self, launches: Sequence[tuple[Launch, Arguments]], storage: Path, core: str) -> None:
-        seconds = signal.getitimer(signal.ITIMER_PROF)[0]  # a step's limit holds for each process
+        # A step's limits hold for each process. One that blocks must end before this one, to say where it was.
+        shares = {signal.ITIMER_PROF: 1, signal.ITIMER_REAL: 2 / 3}
+        limits = {timer: signal.getitimer(timer)[0] * share for timer, share in shares.items()}
         for launch, arguments in launches:
             names = [_name_of(launch, rank) for rank in range(launch.flags.ranks)]
             self.servers.append(server := Server(launch, Meetings(names)))
             (rendezvous := storage.with_name(f"{core}-{len(self.servers)}")).mkdir()
             for rank, name in enumerate(names):
                 ours, theirs = _FORK.Pipe()
-                post = station.Post(launch, arguments, rank, core, storage, rendezvous, seconds)
+                post = station.Post(launch, arguments, rank, core, storage, rendezvous, limits)
                 others = [ours, *(peer.connection for peer in self.peers)]
                 process = _FORK.Process(target=station.serve, args=(post, theirs, others))
                 process.start()

@@ -67,6 +67,9 @@ class Stages:
             get_zmq_socket=lambda *_, **__: socket,
         )
         vars(hybrid_cache_controller).update(threading=_without_threads(start, wait, Event=Event), Queue=Queue)
+        state = hybrid_cache_controller.PPPrefetchState  # its default is bound at import
+        create = state.__init__
+        state.__init__ = lambda *args, **kwargs: create(*args, **{"ready_event": Event()} | kwargs)
         dynamic_chunk_sizer.time = SimpleNamespace(perf_counter=lambda: StandIn.seconds)
         dynamic_chunk_sizer.tqdm = lambda steps, **_: steps
         StandIn.seconds = 0.0

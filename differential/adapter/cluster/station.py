@@ -12,6 +12,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
 
+from sglang.srt.utils.process import kill_itself_when_parent_died
+
 from radixspec.differential.adapter.exceptions import Reported, as_violation, swallowed
 from radixspec.differential.adapter.record import usage
 from radixspec.differential.adapter.served import starting, tasks
@@ -46,11 +48,12 @@ class Post(NamedTuple):
     core: str
     storage: Path  # which all share
     rendezvous: Path
-    step_seconds: float  # of CPU, or 0 for no limit
+    limits: dict[int, float]  # by timer: the seconds that a command may take, or 0
 
 
 def serve(post: Post, connection: Connection, others: list[Connection]) -> None:
     """It ends with the conductor, however that goes."""
+    kill_itself_when_parent_died()
     for other in others:
         other.close()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -58,8 +61,11 @@ def serve(post: Post, connection: Connection, others: list[Connection]) -> None:
     try:
         while True:
             command = connection.recv()
-            signal.setitimer(signal.ITIMER_PROF, post.step_seconds)
-            connection.send(station.obey(command))
+            for timer, seconds in post.limits.items():
+                signal.setitimer(timer, seconds)
+            reply = station.obey(command)
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            connection.send(reply)
     except (EOFError, ConnectionError):
         os._exit(0)
 
