@@ -85,3 +85,12 @@ def test_request_that_locks_only_the_root_may_outrun_both_windows(changed):
     switch.write_text("")
     outcome = target.outcome(Run(load_case(Path(__file__).parent / "cases" / "windows-pass-on-the-root.json")))
     assert (outcome.failures, bool(outcome.situations["one of several windows released"])) == ([], True)
+
+
+def test_request_may_wait_beside_one_that_returns_from_a_retraction(changed):
+    target, switch = changed
+    switch.write_text("")
+    outcome = target.outcome(
+        Run(load_case(Path(__file__).parent / "cases" / "retracted-request-is-charged-again.json"))
+    )
+    assert (outcome.failures, bool(outcome.situations["request retracted"])) == ([], True)

@@ -105,12 +105,14 @@ class Admissions(RosterCheck):
         if not step.before.pools:
             return True
         names, held = [*roster.running, *more], step.before.requests
+        # For the rest of its round, a request that returns from a retraction is charged its whole limit again.
+        returned = {name: roster.candidates[name].delivered for name in roster.running if name not in self.before}
         tokens = sum(
             whole_pages(
                 roster.length(name) - (len(held[name].row) if name in self.before and name in held else 0),
                 settings.page,
             )
-            + whole_pages(roster.tokens_to_come(name), settings.page)
+            + whole_pages(roster.tokens_to_come(name) + returned.get(name, 0), settings.page)
             + settings.page
             for name in names
         )
