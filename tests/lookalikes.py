@@ -8,9 +8,9 @@ from faults import (
     CACHE,
     CORE,
     DOUBLE_FREE_AT_THE_FLOOR,
+    FAULTS,
     FULL,
     MAMBA,
-    PIPELINE,
     SCHEDULER,
     SERVED_FAULTS,
     SWA,
@@ -128,7 +128,5 @@ LOOKALIKES = {
             "pass",
         )
     ],
-    "short-query-forgets-the-stored-drafts": [
-        Edit(PIPELINE, "_write_intents", "self._pool_covered(name, pool_keys[name])", "False")
-    ],
+    "short-query-forgets-the-stored-drafts": FAULTS["stored_pages_are_written_again"].edits,
 }
