@@ -23,7 +23,7 @@ from radixspec.models.tree.match import window_step
 
 from .activities import Admission, Checkpoint, Content, DecodeRoom, Eviction, Forward, Lookup, Prefetch
 from .history import Step
-from .observation import Pool, Race
+from .observation import CHECKPOINTS, Pool, Race
 from .positions import cached_positions, leads_to
 from .stamps import stamps_of
 from .traffic import HeldBack, Planned, Planning, Releasing
@@ -237,6 +237,8 @@ def of_an_exception(step: Step) -> Iterator[str]:
     if evictions := step.of(Eviction):
         if evictions[-1].has_ended:
             yield from _of_a_shortfall(step, evictions[-1])
+            if CHECKPOINTS in step.before.pools and not evictions[-1].evicted.get(MAMBA):
+                yield "no int8 checkpoint slot is free or can be evicted"
         else:
             yield from _of_a_broken_eviction(step, evictions[-1])
     last = step.calls[-1] if step.calls else None

@@ -128,5 +128,9 @@ LOOKALIKES = {
             "pass",
         )
     ],
+    "int8-checkpoint-out-of-memory": [Edit(MAMBA, "_alloc_int8_ckpt_slot", "", "assert False")],
+    "mla-host-pool-takes-pages-for-layers": [
+        Edit("mem_cache/pool_host/mla.py", "_initialize_transfer_views", "", "[][0]")
+    ],
     "short-query-forgets-the-stored-drafts": FAULTS["stored_pages_are_written_again"].edits,
 }

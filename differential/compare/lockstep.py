@@ -31,6 +31,7 @@ from .frames import frame
 from .outcome import SANITY_CHECK, Failure, Outcome
 from .ranks import Agreement, disagreement
 
+MOST_LAYERS = 4  # that one pool of a case has
 # Told which step a core is about to take, so that a hang or a crash can be placed.
 Starting = Callable[[int, str], None]
 
@@ -86,7 +87,10 @@ class Lockstep:
             if self.new_choices and self.subjects:
                 self.outcome.situations[f"parity skipped, since {core} does not start with a new choice"] = 1
                 return
-            self._record(as_violation(error), core, [])
+            violation, host_pages = as_violation(error), self.config.full_pages * self.config.host_ratio
+            if self.config.write_policy and host_pages < MOST_LAYERS:
+                violation = replace(violation, facts=violation.facts | {"a host pool may have fewer pages than layers"})
+            self._record(violation, core, [])
             self.over = True
 
     def step(self, op: Op, look: bool = True) -> None:

@@ -27,6 +27,7 @@ from .tracing import CACHE_CODE
 
 NEIGHBOURS = {"directed": 40, "served": 10}
 MOST_REVERTED = 60
+MOST_STEPS_TRACED = 400  # a neighbour may run far longer than its case, and tracing is slow
 CLEARED, UNTRIED, CONFIRMED = range(3)
 Line = tuple[str, int, str]
 Function = tuple[str, str]  # its file and its name
@@ -79,6 +80,7 @@ class Spectrum:
     failing: Counter[Line] = field(default_factory=Counter)
     passing: Counter[Line] = field(default_factory=Counter)
     failures: int = 0
+    steps: int = 0
 
     def add(self, lines: dict[Line, None], has_failed: bool) -> None:
         (self.failing if has_failed else self.passing).update(lines.keys())
@@ -116,6 +118,7 @@ def likeliest_place(task: Blame, package: Path, run: Runner) -> Blamed:
         with _traced(package, lambda file: file in task.changed if task.changed else file.startswith(CACHE_CODE)) as it:
             outcome = run(case, it.begin)
         failure = outcome.find(task.signature)
+        runs.steps += outcome.steps * case.processes
         if failure or not outcome.new:  # another failure may have the same cause, or not
             runs.add(it.lines(), bool(failure))
             wrong = min(each.step for each in outcome.new or [failure] if each) if failure else math.inf
@@ -131,7 +134,8 @@ def likeliest_place(task: Blame, package: Path, run: Runner) -> Blamed:
     suspects = [line for line in suspects if verdicts[line[0], line[2]] == max(verdicts.values())]
     if len(suspects) > 1:
         for case in neighbours(task.case, NEIGHBOURS[task.case.driver]):
-            sample(case)
+            if runs.steps < MOST_STEPS_TRACED:
+                sample(case)
     best = max(suspects, key=lambda it: (runs.suspicion(it) + steps.suspicion(it), sizes[it[0], it[2]]), default=None)
     if best:
         ran_in = (step for step, lines in own.by_step.items() if best in lines and step <= task.step)

@@ -1,5 +1,6 @@
 """storage: what is stored gets restored, and a request waits for its prefetch as long as the prefetch policy says."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -42,6 +43,7 @@ class Prefetches:
     def __init__(self, prefetch_policy: str) -> None:
         self.policy = prefetch_policy
         self.owed: dict[str, Owed] = {}
+        self.attempts: Counter[str] = Counter()
         self.deadlines = Deadlines()
 
     def check(self, step: Step) -> Iterator[Violation]:
@@ -49,6 +51,7 @@ class Prefetches:
         self.deadlines.follow(step)
         for call in step.calls:
             if isinstance(call, on.Prefetch):
+                self.attempts[call.request] += 1
                 self._promise(step, call)
             elif self.owed:
                 yield from self._follow(step, call)
@@ -101,6 +104,10 @@ class Prefetches:
                     self._settle(step, call.request, is_judged=False)
             case on.Admission(admitted=True) if call.request in self.owed:
                 yield from self._collect(step, call, self.owed[call.request])
+            case on.PrefetchDropped(is_retried=True) if call.request in self.owed:
+                most = step.serving.scheduling.most_retries if step.serving.scheduling else None
+                if most is not None and self.attempts[call.request] > most:
+                    self._settle(step, call.request, is_judged=False)
             case on.Abort():
                 self.owed.pop(call.request, None)
             case on.StorageFailure(access="read"):

@@ -55,6 +55,7 @@ class Scheduling:
     strips_thinking: bool
     tracks_lazily: bool
     least_prefetched: int = 1  # tokens
+    most_retries: int | None = None  # of one request's prefetch
     ranks: int = 1  # of one stage
     share_of_the_pool: int | None = None  # in tokens, where they share each sequence's KV
     stages: int = 1

@@ -104,7 +104,7 @@ def _stack_of(launch: Launch, resolved: Arguments, server: Server, rank: int) ->
 def _scheduling_of(launch: Launch, resolved: Arguments, server: Server, rank: int) -> Scheduling:
     chunk, by_priority, flags = resolved.chunked_prefill_size, resolved.enable_priority_scheduling, launch.flags
     preempts, storage = (
-        by_priority and not resolved.disable_priority_preemption,
+        by_priority and not (resolved.disable_priority_preemption or flags.enable_unified_memory),
         flags.hicache_storage_backend_extra_config,
     )
     return Scheduling(
@@ -123,6 +123,7 @@ def _scheduling_of(launch: Launch, resolved: Arguments, server: Server, rank: in
         strips_thinking=resolved.strip_thinking_cache,
         tracks_lazily=resolved.mamba_radix_cache_strategy == "extra_buffer_lazy",
         least_prefetched=storage.prefetch_threshold if storage else USUAL_PREFETCH_THRESHOLD,
+        most_retries=getattr(resolved, "hicache_storage_prefetch_retry_max_attempts", None),
         ranks=flags.tp_size or 1,
         share_of_the_pool=flags.max_total_tokens if (flags.dcp_size or 1) > 1 else None,
         stages=flags.pp_size or 1,
