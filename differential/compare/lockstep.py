@@ -51,6 +51,7 @@ class Watch:
     record: bool = False
     spacing: int = 1
     starting: Starting = _unwatched
+    judging: Callable[[], object] = int  # told when the cores have had their turn, since the rest is not their time
 
 
 @dataclass
@@ -103,6 +104,7 @@ class Lockstep:
         # The spec is drawn also in the step in which a core leaves it.
         draws_spec = self.watch.explain and self._examiners(self.subjects[0])[0].follows_spec
         while not self.over and (looks := self._next_looks(turns, op)):
+            self.watch.judging()
             self._judge(looks)
             self.outcome.steps += self.subjects[0].deployment.take_activity()
         self.outcome.steps += self.subjects[0].deployment.take_activity() and not self.raised

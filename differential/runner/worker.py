@@ -59,6 +59,7 @@ from .trials import try_mutant
 STEP_CPU_SECONDS = 3.0
 STEP_CPU_SECONDS_APART = 0.5  # for a hang that is being shrunk
 BLOCKED_FACTOR = 10  # of the CPU limit, for a step that waits and uses no CPU
+JUDGING_FACTOR = 100  # likewise, for radixspec's own work on a step
 _MORE_SECONDS = {"cpu": 0, "emulated": 6, "cuda": 120}
 FATAL_SHRINK_ATTEMPTS = 60
 PADDING = 20_000  # objects, which move the addresses of later ones
@@ -172,23 +173,24 @@ class Performer:
         # Large trees take long to read, and a GPU's kernels are compiled on first use.
         limit = self.step_seconds * weight_of(task.case) + _MORE_SECONDS[setup.device]
 
+        def allow(seconds: float) -> None:
+            signal.setitimer(signal.ITIMER_PROF, seconds)
+            signal.setitimer(signal.ITIMER_REAL, seconds * BLOCKED_FACTOR)
+
         def starting(step: int, core: str) -> None:
             if on_step:
                 on_step(step)
             self.progress[:2] = [step, setup.cores.index(core)]
-            signal.setitimer(signal.ITIMER_PROF, limit)
-            signal.setitimer(signal.ITIMER_REAL, limit * BLOCKED_FACTOR)
+            allow(limit)
 
-        watch = Watch(
-            cores, setup.torch_device, setup.known.findings, task.explain, task.record, task.spacing, starting
-        )
+        how = task.explain, task.record, task.spacing, starting, partial(allow, limit * JUDGING_FACTOR)
+        watch = Watch(cores, setup.torch_device, setup.known.findings, *how)
         try:
             return run_case(task.case, watch)
         except NoKernel as error:
             raise CannotCheck(error.told(setup.device)) from None
         finally:
-            signal.setitimer(signal.ITIMER_PROF, 0)
-            signal.setitimer(signal.ITIMER_REAL, 0)
+            allow(0)
 
     def _reported(self, task: Run) -> Outcome:
         begun, cores = _cpu_seconds(), task.cores or self.setup.cores

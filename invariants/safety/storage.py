@@ -146,7 +146,7 @@ class Writes:
 def _lost_its_source(step: Step, write: Write) -> bool:
     """A queued write reads from the device, so it goes when its slots do."""
     frees = [call.result.freed for call in step.calls if isinstance(call, (*FREES_ON_DEVICE, PathCap))]
-    if not (frees or step.has(Reset)):
+    if not (any(freed.get(write.component) for freed in frees) or step.has(Reset)):
         return False
     was_freed = any(not set(write.source).isdisjoint(freed.get(write.component, ())) for freed in frees)
     return was_freed or not write.positions <= cached_positions(step.after, write.key, (DEVICE,))[write.component]
