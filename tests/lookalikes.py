@@ -132,5 +132,8 @@ LOOKALIKES = {
     "mla-host-pool-takes-pages-for-layers": [
         Edit("mem_cache/pool_host/mla.py", "_initialize_transfer_views", "", "[][0]")
     ],
+    "stages-part-when-one-stages-copies-are-late": DEPLOYED_FAULTS["stages"][
+        "stages_do_not_agree_on_a_storage_hit"
+    ].edits,
     "short-query-forgets-the-stored-drafts": FAULTS["stored_pages_are_written_again"].edits,
 }

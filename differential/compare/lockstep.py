@@ -16,7 +16,7 @@ from radixspec.differential.formats.case import Case
 from radixspec.differential.formats.config import Config
 from radixspec.differential.formats.known import Known
 from radixspec.differential.formats.launch import Launch
-from radixspec.differential.formats.operations import ENDING, Drain, Op
+from radixspec.differential.formats.operations import ENDING, Drain, Iterate, Land, Op
 from radixspec.invariants.activities import Admission, Forward
 from radixspec.invariants.observation import Look, Observation, Snapshot
 from radixspec.invariants.safety import ownership
@@ -96,6 +96,9 @@ class Lockstep:
 
     def step(self, op: Op, look: bool = True) -> None:
         """Without `look`, the step's calls are judged together with the next one's."""
+        is_one_sided = (isinstance(op, Land) or (isinstance(op, Iterate) and op.held)) and op.rank is not None
+        if is_one_sided and self.subjects[0].deployment.members[0].serving.uses_tickets:
+            self.outcome.situations["under buffer_only, one stage's copies land at another time"] += 1
         turns = [subject.deployment.take(op, look) for subject in self.subjects]
         before = {subject.core: subject.before[0] for subject in self.subjects}
         self.whole = {core: Observation([], state) for core, state in before.items()}

@@ -9,6 +9,7 @@ from radixspec.invariants.activities import Retract
 from radixspec.invariants.history import Step
 from radixspec.invariants.traffic import Asked, Leftover, Sent, Stalled
 from radixspec.invariants.violation import Violation, contract
+from radixspec.models.state import DEVICE, FULL
 
 CHECK = "progress"
 RULE = "progress: a request is served"
@@ -52,4 +53,13 @@ def _may_be_dropped(step: Step, name: str) -> bool:
     """Whether a queue was really full is for the policy to say."""
     history, scheduling = step.history, step.serving.scheduling
     may_overflow = bool(scheduling and scheduling.most_queued) and step.has(Asked, Retract)
-    return name in history.cancelled or history.asked[name].granted is None or may_overflow
+    is_refused = history.asked[name].granted is None or _is_too_long_to_prefill(step, name)
+    return name in history.cancelled or is_refused or may_overflow
+
+
+def _is_too_long_to_prefill(step: Step, name: str) -> bool:
+    """A prefill server refuses, as it arrives, a prompt that leaves less than two pages spare."""
+    if step.serving.role != "prefill" or not any(it.request == name for it in step.of(Asked)):
+        return False
+    pool = step.after.pools[DEVICE, FULL]
+    return step.history.requests[name].prompt_length > (len(pool.pages) - 2) * pool.page
