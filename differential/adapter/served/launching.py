@@ -21,6 +21,7 @@ from sglang.srt.models.registry import ModelRegistry
 from sglang.srt.runtime_context import reset_context
 
 from radixspec.differential.adapter import release
+from radixspec.differential.adapter.exceptions import swallowed
 from radixspec.differential.adapter.hardware import kernels, machine, standins
 from radixspec.differential.adapter.interface import Deployment
 from radixspec.differential.adapter.theirs import Params
@@ -88,6 +89,7 @@ def _once(call: Callable[..., None]) -> Callable[..., None]:
 
 def _start(launch: Launch, device: str, folder: Path, undo: ExitStack, core: str) -> Deployment:
     storage = folder / core
+    swallowed.errors.clear()  # an earlier start may have logged its own failure
     if launch.processes == 1:
         arguments = arguments_of(launch, device, storage)
         return starting.built(launch, arguments, storage, undo.enter_context(Loop()), core).start()
